@@ -1,0 +1,60 @@
+"""Runs one job with TRL's GRPOTrainer, at the fastest settings found for it."""
+
+import functools
+import sys
+import time
+from typing import Any
+
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+from trl.generation import vllm_generation
+from workloads import Job, reward
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.step_ends: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.step_ends.append(time.time())
+
+
+def main(job: Job) -> None:
+    dtype = {"fp32": "float32", "bf16": "bfloat16"}[job.precision]
+    episodes = job.groups * job.group_size
+    if job.trl_vllm:
+        # TRL has no setting for this, and vLLM would use the checkpoint's bf16 on any processor.
+        vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype=dtype)
+    config = GRPOConfig(
+        output_dir=job.output,
+        max_steps=job.steps,
+        learning_rate=job.lr,
+        num_generations=job.group_size,
+        max_completion_length=job.max_new_tokens,
+        per_device_train_batch_size=job.trl_micro_batch,
+        gradient_accumulation_steps=episodes // job.trl_micro_batch,
+        shuffle_dataset=False,
+        use_cpu=True,
+        bf16=job.precision == "bf16",
+        model_init_kwargs={"dtype": dtype},
+        gradient_checkpointing=False,
+        pad_to_multiple_of=None,
+        optim="adamw_torch_fused",
+        use_vllm=job.trl_vllm,
+        vllm_max_model_length=2048,
+        # The correction costs TRL a second forward pass.
+        vllm_importance_sampling_correction=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    clock = Clock()
+    trainer = GRPOTrainer(job.model, reward, config, train_dataset=Dataset.from_json(job.tasks), callbacks=[clock])
+    trainer.train()
+    lengths = [log["completions/mean_length"] for log in trainer.state.log_history if "completions/mean_length" in log]
+    job.report(clock.step_ends, [length * episodes for length in lengths])
+
+
+if __name__ == "__main__":
+    main(Job.load(sys.argv[1]))

@@ -1,0 +1,28 @@
+"""Skerry trains language-model agents by reinforcement learning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from skerry.api import evaluate, train
+    from skerry.config import Config
+    from skerry.errors import RunError, SkerryError, UsageError
+    from skerry.telemetry.reports import audit, episodes, metrics
+
+__version__ = "0.1.0"
+__all__ = ["Config", "RunError", "SkerryError", "UsageError", "audit", "episodes", "evaluate", "metrics", "train"]
+
+_HOMES = {
+    "api": ("evaluate", "train"),
+    "config": ("Config",),
+    "errors": ("RunError", "SkerryError", "UsageError"),
+    "telemetry.reports": ("audit", "episodes", "metrics"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that `skerry --help` and worker processes start quickly.
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"skerry.{module}"), name)
+    raise AttributeError(f"module 'skerry' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""What users write against: rewards and sessions."""

@@ -1,0 +1,117 @@
+"""The `skerry` command. It imports what a subcommand needs only when that runs, so that help is instant."""
+
+import argparse
+import json
+import os
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import skerry
+from skerry.errors import SkerryError, UsageError, printable
+
+WITH_SETTINGS = {
+    "train": "train a model; the same command resumes an unfinished run",
+    "eval": "score a model on data.eval, and print the metrics as JSON",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except SkerryError as error:
+        print(f"skerry: {printable(str(error))}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. This stops Python from complaining as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _run(argv: list[str]) -> int:
+    flags: dict[str, str] = {}
+    if argv and argv[0] in WITH_SETTINGS:
+        argv, flags = _split_flags(argv)
+    arguments = _parser().parse_args(argv)
+    match arguments.command:
+        case "train" | "eval":
+            from skerry import config_file
+
+            config = config_file.load(arguments.config, flags)
+            if arguments.command == "train":
+                skerry.train(config)
+            else:
+                _print([skerry.evaluate(config)])
+        case "metrics":
+            _print(skerry.metrics(arguments.run))
+        case "episodes":
+            _print(skerry.episodes(arguments.run, step=arguments.step, eval=arguments.eval, tokens=arguments.tokens))
+        case "audit":
+            report = skerry.audit(*arguments.runs)
+            _print([report])
+            return 0 if report["balanced"] else 1
+    return 0
+
+
+def _print(records: Iterable[dict[str, Any]]) -> None:
+    for record in records:
+        print(json.dumps(record))
+    sys.stdout.flush()
+
+
+def _split_flags(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Take out `--key value` and `--key=value`. Keys are open-ended (a reward's name), so argparse cannot."""
+    rest, flags, words = [], {}, iter(argv)
+    for word in words:
+        if word.startswith("--") and word != "--help":
+            key, has_value, value = word[2:].partition("=")
+            if not has_value and (value := next(words, "--")).startswith("--"):
+                raise UsageError(f"{word} needs a value. A switch takes true or false.")
+            flags[key] = value
+        else:
+            rest.append(word)
+    return rest, flags
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def format_help(self) -> str:
+        lists_settings = self.prog.split()[-1] in WITH_SETTINGS
+        return super().format_help() + (_settings_help() if lists_settings else "")
+
+
+def _settings_help() -> str:
+    from skerry.config_file import described
+
+    lines = ["", "settings (in the file, or as flags, which win):"]
+    for key, default, meaning in described():
+        lines.append(f"  --{key} {default}".rstrip())
+        lines += textwrap.wrap(meaning, 100, initial_indent=" " * 8, subsequent_indent=" " * 8)
+    return "\n".join(lines) + "\n"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="skerry", description=skerry.__doc__, epilog="`skerry train --help` lists every setting.")
+    parser.add_argument("--version", action="version", version=skerry.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, meaning: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=meaning, description=meaning, usage=usage)
+
+    for name, meaning in WITH_SETTINGS.items():
+        usage = "%(prog)s CONFIG.toml [--section.key VALUE ...]"
+        command(name, meaning, usage).add_argument("config", metavar="CONFIG.toml", help="the settings")
+    command("metrics", "print one JSON object a step").add_argument("run", metavar="RUN", help="a run's folder")
+    episodes = command("episodes", "print one JSON object an episode")
+    episodes.add_argument("run", metavar="RUN", help="a run's folder")
+    episodes.add_argument("--step", type=int, help="only this step's")
+    episodes.add_argument("--eval", action="store_true", help="the evaluations' episodes instead of training's")
+    episodes.add_argument("--tokens", action="store_true", help="with each turn's ids, log-probs and versions")
+    audit = command("audit", "count where every group and episode went; exit 1 if the books do not balance")
+    audit.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
+    return parser

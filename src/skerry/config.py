@@ -1,0 +1,298 @@
+"""Every setting, with its type, default and meaning. `config_file.py` reads them from TOML and flags."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from skerry.config_types import Function, Location, Output, Section, as_list
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+
+
+class Source(Section):
+    path: Location
+    """A JSONL file, a folder that holds SPLIT.jsonl, or a hub id."""
+    subset: str | None = None
+    """The subset of a hub data set."""
+    split: str | None = None
+    """The split of a hub data set or folder: "train" for training, "test" for evaluation."""
+    weight: PositiveFloat | None = None
+    """This source's share of a mix. Without weights, sources are joined into one list."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Source) else {"path": value}
+
+
+class DataConfig(Section):
+    train: list[Source] = []
+    """Training tasks: a path, a table {path, subset, split, weight}, or a list of either."""
+    eval: dict[str, Source] = {}
+    """Held-out tasks: one source, reported as eval/test, or a table of named ones."""
+    prompt: str = "prompt"
+    """The column of text or chat messages."""
+    answer: str = "answer"
+    """The column that rewards get as `answer`."""
+    system: str | None = None
+    """A system prompt, for tasks that have none."""
+    shuffle: bool = True
+    """Take each epoch's tasks in a new seeded order."""
+
+    _one_or_many = field_validator("train", mode="before")(as_list)
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _name_the_only_set(cls, value: Any) -> Any:
+        named = isinstance(value, dict) and not value.keys() & Source.model_fields.keys()
+        return value if named else {"test": value}
+
+    @model_validator(mode="after")
+    def _all_weights_or_none(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give every source in data.train a weight, or none")
+        return self
+
+
+class RewardConfig(Section):
+    fn: Function
+    """One of "math", "exact", "file.py:function" or "module:function"."""
+    weight: float = 1.0
+    """Its factor in the sum."""
+    args: dict[str, Any] = {}
+    """More arguments for the function, by name."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_function(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | RewardConfig) else {"fn": value}
+
+
+class AgentConfig(Section):
+    reward: dict[str, RewardConfig] = {}
+    """One of "math", "exact", "file.py:function" or "module:function"; a list of those; or tables NAME = {fn, weight, args}."""
+    args: dict[str, Any] = {}
+    """Values for any of your functions that has a parameter of that name."""
+    success: str | None = None
+    """The number that pass@k, the correct-episode metrics and dynamic sampling read, if not the reward."""
+    success_threshold: float = 1.0
+    """An episode is correct at or above this."""
+    timeout: PositiveFloat = 600.0
+    """Seconds for an episode's own work, and for each reward call. Waits for the engine or a worker do not count."""
+    workers: PositiveInt | None = None
+    """Processes for synchronous rewards. By default one a core, up to 8."""
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _name_the_parts(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "fn" not in value:
+            return value
+        named: dict[str, Any] = {}
+        for part in as_list(value):
+            name = _function_name(part.get("fn") if isinstance(part, dict) else part)
+            named[f"{name}_{len(named) + 1}" if name in named else name] = part
+        return named
+
+
+def _function_name(function: str | Callable[..., Any] | None) -> str:
+    name = function.rpartition(":")[2] if isinstance(function, str) else getattr(function, "__name__", "")
+    return name if name.isidentifier() else "reward"
+
+
+class RolloutConfig(Section):
+    groups_per_step: PositiveInt = 4
+    """Groups in one step's batch."""
+    group_size: PositiveInt = 8
+    """Episodes for each task."""
+    min_group_size: PositiveInt = 2
+    """A group with fewer usable episodes is dropped, and another is drawn."""
+    max_new_tokens: PositiveInt = 192
+    """The most tokens in one turn."""
+    max_context_tokens: PositiveInt | None = None
+    """The most tokens in a prompt and its reply together. By default, the model's limit."""
+    temperature: PositiveFloat = 1.0
+    """Training always samples from the full distribution at this temperature."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end a turn. The completion keeps them."""
+    stop_ids: list[NonNegativeInt] = []
+    """Token ids that end a turn, besides the model's own."""
+    max_staleness: NonNegativeInt = 0
+    """How many versions old a trained token may be. 0 is synchronous; above 0, rollout overlaps training."""
+    patience: NonNegativeFloat = 3.0
+    """How long a step waits for a slow group that would go stale, as a multiple of the median group's time."""
+    max_concurrent_episodes: PositiveInt = 1024
+    """Episodes that run at once."""
+    dynamic_sampling: bool = False
+    """Drop groups whose episodes all score the same, and draw more."""
+    max_tries: PositiveInt = 32
+    """Stop the run when one step has dropped this many batches' worth of groups."""
+
+    _one_or_many = field_validator("stop", "stop_ids", mode="before")(as_list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _full_distribution(cls, value: Any) -> Any:
+        for name in ("top_k", "top_p", "repetition_penalty"):
+            if isinstance(value, dict) and name in value:
+                raise ValueError(
+                    f"rollout.{name} is refused: the gradient is right only for samples from the full distribution. "
+                    f"For evaluation, set eval.{name}"
+                )
+        return value
+
+    @model_validator(mode="after")
+    def _groups_can_train(self) -> Self:
+        if self.min_group_size < 2 or self.group_size < 2:
+            raise ValueError("GRPO compares a group's episodes, so group_size and min_group_size must be at least 2")
+        if self.min_group_size > self.group_size:
+            raise ValueError("min_group_size is above group_size, so every group would be dropped")
+        return self
+
+
+class EvalConfig(Section):
+    every: NonNegativeInt = 0
+    """Steps between evaluations. There is always one before training and one after."""
+    group_size: PositiveInt = 1
+    """Episodes for each task."""
+    max_tasks: PositiveInt | None = None
+    """Use only the first tasks of each set."""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. By default 0 for one episode a task, and rollout.temperature for more."""
+    top_k: PositiveInt | None = None
+    """Sample among the k likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that add up to this probability."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Above 1, tokens that have occurred are less likely."""
+    max_new_tokens: PositiveInt | None = None
+    """By default, rollout.max_new_tokens."""
+
+
+class AlgorithmConfig(Section):
+    estimator: Literal["grpo"] = "grpo"
+    """How rewards become advantages."""
+    clip_ratio: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=2)] = [0.8, 1.28]
+    """The lower and upper bound on policy / old policy."""
+    correction_cap: Annotated[float, Field(ge=1)] = 2.0
+    """A token's weight is old policy / sampler, truncated at this."""
+    updates_per_step: PositiveInt = 1
+    """Optimizer updates for each batch, which is cut by group."""
+    kl_loss_coef: NonNegativeFloat = 0.0
+    """The weight of the KL divergence to the starting model. Above 0, a second copy of the model is loaded."""
+    kl_estimator: Literal["k2", "k3"] = "k3"
+    """How that divergence is estimated."""
+
+    @field_validator("clip_ratio")
+    @classmethod
+    def _brackets_one(cls, bounds: list[float]) -> list[float]:
+        if not bounds[0] < 1 < bounds[1]:
+            raise ValueError("these are bounds on the ratio and must bracket 1, such as [0.8, 1.28]")
+        return bounds
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """The decay of its two moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: NonNegativeFloat = 0.0
+    """For matrices; biases and norms do not decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The gradient is scaled down to this norm."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises linearly to its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after that."""
+    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the peak that it falls towards."""
+
+
+class TrainerConfig(Section):
+    micro_batch_tokens: PositiveInt | None = None
+    """Distinct tokens in one forward. It changes memory, never the result. By default 2048 on a CPU and 8192 on a GPU,
+    or 1.5 times the longest sample if that is more."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass: far less memory, about a third more time."""
+    processes: Literal[1] = 1
+    """Training runs in one process."""
+
+
+class EngineConfig(Section):
+    placement: Literal["colocated", "partitioned"] = "colocated"
+    """Take turns with the trainer on its device, or run in a process of its own."""
+    device: Device = "auto"
+    """A partitioned engine's device. By default the next GPU if there is one, or else the trainer's device."""
+    cores: PositiveInt | None = None
+    """The cores that a partitioned engine on a CPU takes from the trainer. By default half."""
+    cache_tokens: PositiveInt | None = None
+    """The KV cache's size. By default what fits in 2 GiB on a CPU, or in 30% of a GPU's free memory."""
+    max_batch: PositiveInt = 256
+    """Requests that are decoded at once."""
+    prefill_tokens: PositiveInt = 1024
+    """Prompt tokens in one forward."""
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 10
+    """Steps between checkpoints. One is also written when the run ends or is stopped."""
+    keep: PositiveInt = 2
+    """How many of the newest are kept."""
+    keep_best: bool = True
+    """Also write and keep the one with the best evaluation score."""
+
+
+class Config(Section):
+    model: Location
+    """A hub id or a folder."""
+    output: Output | None = None
+    """The run's folder."""
+    steps: PositiveInt | None = None
+    """Steps to train for. Give this or epochs."""
+    epochs: PositiveInt | None = None
+    """Passes over data.train. One, if neither is given."""
+    seed: int = 0
+    """Decides the order of tasks and every sampled token."""
+    device: Device = "auto"
+    """One of "cpu", "cuda" or "cuda:N". By default a GPU if there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of matrix products; "auto" is bf16 where the hardware has it. Weights and optimizer state are always fp32."""
+    export_precision: Literal["fp32", "bf16"] = "fp32"
+    """Of model/. Rounding to bf16 erases most small updates."""
+    chat_template: Location | None = None
+    """A Jinja file to use in place of the model's own template."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the template, such as {enable_thinking = false}."""
+    replay: Location | None = None
+    """A run's folder: train on its stored episodes, step by step, and generate nothing."""
+
+    data: DataConfig = DataConfig()
+    agent: AgentConfig = AgentConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    eval: EvalConfig = EvalConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    engine: EngineConfig = EngineConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if self.algorithm.updates_per_step > self.rollout.groups_per_step:
+            raise ValueError(
+                "algorithm.updates_per_step is above rollout.groups_per_step, but each update needs a group"
+            )
+        return self

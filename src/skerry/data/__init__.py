@@ -1,0 +1,1 @@
+"""Reading tasks, and the order in which they come."""

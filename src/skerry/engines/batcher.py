@@ -1,0 +1,107 @@
+"""The embedded engine's core: continuous batching, one forward a call. It is synchronous and runs in any process."""
+
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from skerry.config import EngineConfig
+from skerry.engines.own_runner import OwnRunner
+from skerry.engines.protocol import Request
+from skerry.engines.sampling import Generation, sample
+from skerry.engines.shared_runner import SharedRunner
+from skerry.models.loading import ModelSpec
+from skerry.models.policy import Policy
+from skerry.records import Turn
+
+CPU_CACHE_BYTES = 2**31
+GPU_CACHE_SHARE = 0.3
+MOST_CACHE_TOKENS = 2**21  # the prefix tree's bookkeeping takes memory too
+
+
+class Batcher:
+    def __init__(self, spec: ModelSpec, config: EngineConfig, tokenizer: Any, version: int = 0) -> None:
+        self._policy = Policy(spec).freeze()
+        self._tokenizer, self._max_batch, self._version = tokenizer, config.max_batch, version
+        self._capacity = config.cache_tokens or _default_capacity(self._policy)
+        runner = SharedRunner if self._policy.shares else OwnRunner
+        self._runner = runner(self._policy, self._capacity, config.prefill_tokens)
+        self._generations: dict[int, Generation] = {}  # oldest first
+        self._keys: dict[Generation, int] = {}
+
+    def describe(self) -> tuple[int, str | None]:
+        """The longest sequence that fits the cache, and why prefixes are not shared (None if they are)."""
+        return self._capacity, self._policy.why_unshared
+
+    @torch.inference_mode()
+    def step(self, added: dict[int, Request], cancelled: list[int]) -> dict[int, Turn]:
+        """Take in and cancel requests, run one forward, and return the turns that it finished."""
+        for key, request in added.items():
+            self._generations[key] = Generation(request)
+            self._keys[self._generations[key]] = key
+        for key in cancelled:
+            if key in self._generations:
+                self._remove(self._generations[key])
+        if not self._generations:
+            return {}
+        ready, logits = self._runner.advance(list(islice(self._generations.values(), self._max_batch)))
+        finished = {}
+        for generation, (token, logprob) in zip(ready, sample(logits, ready), strict=True):
+            generation.tokens.append(token)
+            generation.logprobs.append(logprob)
+            generation.versions.append(self._version)
+            if finish := self._finish(generation):
+                context = generation.request.context
+                turn = Turn(
+                    context, generation.tokens[len(context) :], generation.logprobs, generation.versions, finish
+                )
+                finished[self._remove(generation)] = turn
+        return finished
+
+    @torch.no_grad()
+    def write(self, weights: dict[str, Tensor]) -> None:
+        for name, tensor in weights.items():
+            self._policy.model.get_parameter(name).copy_(tensor)
+        if weights:
+            self._policy.forget()
+
+    def restart(self, version: int) -> None:
+        """Drop all keys and values, so that every later token is wholly the work of `version`."""
+        self._runner.clear()
+        self._version = version
+
+    def free(self) -> None:
+        self._runner.clear()
+        self._policy.forget()
+
+    def _remove(self, generation: Generation) -> int:
+        self._runner.release(generation)
+        key = self._keys.pop(generation)
+        del self._generations[key]
+        return key
+
+    def _finish(self, generation: Generation) -> Literal["stop", "length"] | None:
+        sampling, sampled = generation.request.sampling, len(generation.logprobs)
+        if generation.tokens[-1] in sampling.stop_ids:
+            return "stop"
+        if sampling.stop:
+            # A token is at least one byte. One more, because decoding may strip a leading space.
+            reach = min(sampled, max(len(stop.encode()) for stop in sampling.stop) + 1)
+            tail = self._tokenizer.decode(generation.tokens[-reach:], clean_up_tokenization_spaces=False)
+            if any(stop in tail for stop in sampling.stop):
+                return "stop"
+        return "length" if sampled >= sampling.max_new_tokens else None
+
+
+def _default_capacity(policy: Policy) -> int:
+    config = policy.model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    token_bytes = 2 * config.num_hidden_layers * key_heads * head_dim * policy.dtype.itemsize
+    if policy.device.type == "cpu":
+        budget = CPU_CACHE_BYTES
+    else:
+        budget = int(GPU_CACHE_SHARE * torch.cuda.mem_get_info(policy.device)[0])
+    return min(budget // token_bytes, MOST_CACHE_TOKENS)

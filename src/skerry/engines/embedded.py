@@ -1,0 +1,98 @@
+"""The embedded engine's asynchronous front. Its core is a `Batcher`, on the trainer's thread or in its own process."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from skerry.engines.protocol import Request
+from skerry.errors import RunError
+from skerry.records import Turn
+from skerry.runtime.hosts import Host
+
+
+class EmbeddedEngine:
+    """`on_failure` hears of a dead core even if no request is waiting for it."""
+
+    def __init__(self, core: Host, capacity: int, on_failure: Callable[[RunError], None]) -> None:
+        self._core, self.capacity, self._on_failure = core, capacity, on_failure
+        self._keys = itertools.count()
+        self._replies: dict[int, asyncio.Future[Turn]] = {}
+        self._added: dict[int, Request] = {}
+        self._cancelled: list[int] = []
+        self._turnstile = asyncio.Lock()  # no forward sees half of an update
+        self._yielded = False
+        self._failure: RunError | None = None
+        self._pump: asyncio.Task[None] | None = None
+
+    @property
+    def colocated(self) -> bool:
+        return self._core.in_process
+
+    async def generate(self, request: Request) -> Turn:
+        if self._failure is not None:
+            raise self._failure
+        if not 0 < len(request.context) <= self.capacity - request.sampling.max_new_tokens:
+            raise ValueError(f"A request needs a context, and with its reply at most {self.capacity} tokens.")
+        key = next(self._keys)
+        self._added[key] = request
+        self._replies[key] = asyncio.get_running_loop().create_future()
+        self._wake()
+        try:
+            return await self._replies[key]
+        except asyncio.CancelledError:
+            self._cancelled.append(key)
+            raise
+        finally:
+            del self._replies[key]
+
+    async def yield_device(self) -> None:
+        if self.colocated:
+            self._yielded = True
+            async with self._turnstile:
+                await self._call("free")
+
+    async def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        async with self._turnstile:
+            for name, tensor in weights:
+                await self._call("write", {name: tensor if self.colocated else tensor.cpu()})
+            await self._call("restart", version)
+        self._yielded = False
+        self._wake()
+
+    def close(self) -> None:
+        self._failure = self._failure or RunError("The engine is closed.")
+        if self._pump is not None:
+            self._pump.cancel()
+
+    def _wake(self) -> None:
+        # A new task starts after all that are ready now, so requests made together enter together.
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        while self._failure is None and (self._replies or self._cancelled):
+            async with self._turnstile:
+                if self._yielded:
+                    return
+                added, cancelled, self._added, self._cancelled = self._added, self._cancelled, {}, []
+                try:
+                    finished = await self._call("step", added, cancelled)
+                except RunError:
+                    return
+            for key, turn in finished.items():
+                if key in self._replies and not self._replies[key].done():
+                    self._replies[key].set_result(turn)
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        try:
+            return await self._core.call(method, *args)
+        except Exception as error:
+            self._failure = RunError(f"The engine failed: {error}")
+            for reply in self._replies.values():
+                if not reply.done():
+                    reply.set_exception(self._failure)
+            self._on_failure(self._failure)
+            raise self._failure from error

@@ -1,0 +1,74 @@
+"""The engine's path for models that cannot share prefixes: their own forward and their own cache."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from skerry.engines.sampling import Generation
+from skerry.models.policy import Policy
+
+
+@dataclass
+class Cohort:
+    """Requests that entered together with one length. They need no padding, which recurrent layers would take in."""
+
+    rows: list[Generation]
+    reserved: int
+    length: int
+    cache: dict[str, Any] = field(default_factory=dict)
+
+
+class OwnRunner:
+    def __init__(self, policy: Policy, capacity: int, prefill_tokens: int) -> None:
+        self._policy, self._capacity, self._prefill_tokens = policy, capacity, prefill_tokens
+        self.clear()
+
+    def clear(self) -> None:
+        self._cohorts: list[Cohort] = []
+        self._running: set[Generation] = set()
+
+    def release(self, generation: Generation) -> None:
+        self._running.discard(generation)
+        self._cohorts = [cohort for cohort in self._cohorts if not self._running.isdisjoint(cohort.rows)]
+
+    def advance(self, generations: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
+        self._admit(generations)
+        ready, logits = [], []
+        for cohort in self._cohorts:
+            live = [row for row, generation in enumerate(cohort.rows) if generation in self._running]
+            ready += [cohort.rows[row] for row in live]
+            logits.append(self._forward(cohort)[live])
+        return ready, torch.cat(logits)
+
+    def _admit(self, generations: Sequence[Generation]) -> None:
+        room = self._capacity - sum(cohort.reserved for cohort in self._cohorts)
+        by_shape: dict[tuple[int, int], list[Generation]] = defaultdict(list)
+        for generation in generations:
+            if generation not in self._running:
+                room -= generation.most_tokens
+                if room < 0:
+                    break
+                self._running.add(generation)
+                by_shape[len(generation.tokens), generation.most_tokens].append(generation)
+        for (length, most_tokens), entering in by_shape.items():
+            size = max(1, self._prefill_tokens // length)
+            for start in range(0, len(entering), size):
+                rows = entering[start : start + size]
+                self._cohorts.append(Cohort(rows, most_tokens * len(rows), length))
+
+    def _forward(self, cohort: Cohort) -> Tensor:
+        if cohort.length - 1 == self._policy.rope_switch:
+            cohort.cache = {}  # every position is encoded anew from here
+        start = cohort.length - 1 if cohort.cache else 0
+        # A finished row idles on a filler token, because not every cache can drop one.
+        ids = [row.tokens[start:] if row in self._running else [0] * (cohort.length - start) for row in cohort.rows]
+        inputs = {"input_ids": self._policy.tensor(ids), "use_cache": True, **cohort.cache}
+        logits, output = self._policy.logits(inputs, slice(-1, None))
+        cohort.cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
+        cohort.length += 1
+        return logits[:, 0]

@@ -1,0 +1,73 @@
+"""From logits to tokens."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from skerry.engines.protocol import Request, Sampling
+from skerry.errors import RunError
+
+
+class Generation:
+    """A request under way. It has its own random stream, so its tokens do not depend on what runs beside it."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = list(request.context)
+        self.logprobs: list[float] = []
+        self.versions: list[int] = []
+        self.random = random.Random(request.seed)
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.request.context) + self.request.sampling.max_new_tokens
+
+
+def sample(logits: Tensor, generations: Sequence[Generation]) -> list[tuple[int, float]]:
+    """One token for each row of `logits`, with its log-prob under the distribution that it was drawn from."""
+    alike: dict[tuple[float, int | None, float, float], list[int]] = defaultdict(list)
+    for row, generation in enumerate(generations):
+        sampling = generation.request.sampling
+        alike[sampling.temperature, sampling.top_k, sampling.top_p, sampling.repetition_penalty].append(row)
+    drawn = {}
+    for rows in alike.values():
+        chosen = _draw(logits if len(alike) == 1 else logits[rows], [generations[row] for row in rows])
+        drawn.update(zip(rows, chosen, strict=True))
+    return [drawn[row] for row in range(len(generations))]
+
+
+def _draw(logits: Tensor, generations: Sequence[Generation]) -> list[tuple[int, float]]:
+    sampling = generations[0].request.sampling
+    if sampling.repetition_penalty != 1:
+        for row, generation in zip(logits, generations, strict=True):
+            seen = row[generation.tokens]
+            row[generation.tokens] = torch.where(
+                seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty
+            )
+    if sampling.temperature not in (0, 1):
+        logits = logits / sampling.temperature
+    probs = _truncate(logits, sampling).softmax(-1)
+    if sampling.temperature == 0:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:
+        # In fp64, or rare tokens late in the vocabulary would be lost to rounding.
+        cumulative = probs.cumsum(-1, dtype=torch.float64)
+        draws = cumulative.new_tensor([[generation.random.random()] for generation in generations])
+        tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).clamp_(max=probs.shape[-1] - 1)
+    logprobs = probs.gather(-1, tokens).log()
+    if not logprobs.isfinite().all():
+        raise RunError("The model's logits are not finite. If training has diverged, lower optimizer.lr.")
+    return list(zip(tokens.flatten().tolist(), logprobs.flatten().tolist(), strict=True))
+
+
+def _truncate(logits: Tensor, sampling: Sampling) -> Tensor:
+    if sampling.top_k is not None and sampling.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    if sampling.top_p < 1:
+        probs, order = logits.softmax(-1).sort(descending=True)
+        beyond = probs.cumsum(-1) - probs >= sampling.top_p
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+    return logits

@@ -1,0 +1,123 @@
+"""The engine's fast path: one forward prefills and decodes all running requests, each distinct token once."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skerry.engines.decode_attention import DecodeAttention
+from skerry.engines.prefix_cache import PrefixCache
+from skerry.engines.sampling import Generation
+from skerry.models.forest import Forest, Ints, tree_order
+from skerry.models.kernels import Scoring
+from skerry.models.policy import Policy
+from skerry.models.tree_attention import TreeAttention
+
+
+class SharedRunner:
+    def __init__(self, policy: Policy, capacity: int, prefill_tokens: int) -> None:
+        self._policy, self._capacity, self._prefill_tokens = policy, capacity, prefill_tokens
+        self.clear()
+
+    def clear(self) -> None:
+        self._cache = PrefixCache(self._capacity)
+        self._paths: dict[Generation, array[int]] = {}  # oldest first
+        self._pools: list[Tensor] = []  # one a layer, made at its first use
+
+    def release(self, generation: Generation) -> None:
+        if generation in self._paths:
+            self._cache.release(self._paths.pop(generation))
+
+    def advance(self, generations: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
+        """Run one forward. Returns the generations that are ready for a new token, and their logits."""
+        token_of, prefilling = self._schedule(generations)
+        ready = [generation for generation, path in self._paths.items() if len(path) == len(generation.tokens)]
+        step = _Step(self._policy, self._pools, self._capacity)
+        row_of: dict[int, int] = {}
+        if prefilling:
+            row_of |= step.prefill(self._forest(prefilling), list(token_of))
+        # A prompt that is wholly cached still needs its last token computed, for the logits.
+        if decoding := {self._paths[g][-1]: g for g in ready if self._paths[g][-1] not in row_of}:
+            row_of |= step.decode(self._forest(list(decoding.values())))
+            token_of |= {slot: generation.tokens[-1] for slot, generation in decoding.items()}
+        inputs = self._policy.inputs(
+            np.array([token_of[slot] for slot in row_of]), np.concatenate(step.positions), step
+        )
+        wanted = np.array([row_of[self._paths[generation][-1]] for generation in ready], np.int64)
+        rows, copies = np.unique(wanted, return_inverse=True)
+        logits, _ = self._policy.logits(inputs, self._policy.tensor(rows))
+        return ready, logits[0].index_select(0, self._policy.tensor(copies))
+
+    def _schedule(self, generations: Sequence[Generation]) -> tuple[dict[int, int], list[Generation]]:
+        """Give out slots, oldest request first. Returns each new slot's token, and who took more than a decode's one."""
+        token_of: dict[int, int] = {}
+        prefilling, budget = [], self._prefill_tokens
+        for generation in generations:
+            entering = generation not in self._paths
+            path = self._paths.setdefault(generation, array("q"))
+            self._cache.follow(path, generation.tokens)
+            missing = len(generation.tokens) - len(path)
+            # Entering needs room for everyone's next token too, or it would be pushed out at once.
+            if entering and missing and (budget <= 0 or missing + len(self._paths) - 1 > self._cache.room):
+                self.release(generation)
+                break
+            count = min(missing, max(budget, 1))
+            while count > self._cache.room and generation in self._paths:
+                self.release(next(reversed(self._paths)))
+            if generation not in self._paths:
+                break
+            tokens = generation.tokens[len(path) : len(path) + count]
+            token_of.update(zip(self._cache.allocate(path, generation.tokens, count), tokens, strict=True))
+            if missing > 1 or (entering and missing):
+                prefilling.append(generation)
+                budget -= count
+        return token_of, prefilling
+
+    def _forest(self, generations: Sequence[Generation]) -> Forest:
+        paths = [np.array(self._paths[generation]) for generation in generations]
+        return Forest([paths[index] for index in tree_order(paths)])
+
+
+class _Step:
+    """The attention of one forward. Its rows are the tokens to prefill, then those to decode."""
+
+    def __init__(self, policy: Policy, pools: list[Tensor], capacity: int) -> None:
+        self._policy, self._pools, self._capacity = policy, pools, capacity
+        self._prefill: TreeAttention | None = None
+        self._decode: DecodeAttention | None = None
+        self._written = policy.tensor(np.empty(0, np.int64))
+        self._layer = 0
+        self.positions: list[Ints] = []
+
+    def prefill(self, forest: Forest, new_slots: list[int]) -> dict[int, int]:
+        slots = forest.tokens()
+        is_new = np.isin(slots, new_slots)
+        self._prefill, self._prefill_reads = TreeAttention(forest, is_new), self._policy.tensor(slots)
+        return self._add_rows(slots[is_new], self._prefill.positions)
+
+    def decode(self, forest: Forest) -> dict[int, int]:
+        self._decode = DecodeAttention(forest)
+        paths = forest.sequences
+        return self._add_rows(np.array([path[-1] for path in paths]), np.array([len(path) - 1 for path in paths]))
+
+    def _add_rows(self, slots: Ints, positions: Ints) -> dict[int, int]:
+        row_of = {slot: row for row, slot in enumerate(slots.tolist(), len(self._written))}
+        self._written = torch.cat([self._written, self._policy.tensor(slots)])
+        self.positions.append(positions)
+        return row_of
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        entries = torch.cat([key, value], -1)
+        if self._layer == len(self._pools):
+            self._pools.append(entries.new_empty(self._capacity, *entries.shape[1:]))
+        pool = self._pools[self._layer].index_copy_(0, self._written, entries)
+        self._layer += 1
+        outputs, split, dim = [], 0, key.shape[-1]
+        if self._prefill is not None:
+            cached, split = pool.index_select(0, self._prefill_reads), len(self._prefill.positions)
+            outputs.append(self._prefill(query[:split], cached[..., :dim], cached[..., dim:], scoring))
+        if self._decode is not None:
+            outputs.append(self._decode(query[split:], pool, scoring))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -1,0 +1,51 @@
+"""The errors that reach users, each with its exit code."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+class SkerryError(Exception):
+    """An error whose message is all that the user needs to see."""
+
+    exit_code = 1
+
+
+class UsageError(SkerryError):
+    """A setting, file or name is wrong."""
+
+    exit_code = 2
+
+
+class RunError(SkerryError):
+    """The run cannot go on."""
+
+
+class Interrupted(SkerryError):
+    """A signal asked the run to stop."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("Stopped. The same command resumes the run.")
+        self.exit_code = 128 + signal_number
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` most likely misspells."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    match = nearest(name, known)
+    return f' Did you mean "{match}"?' if match else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message, without the pages of advice that follow it."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def printable(text: str) -> str:
+    """Text from users or models, with control characters spelt out so that a terminal cannot obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

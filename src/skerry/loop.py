@@ -1,0 +1,49 @@
+"""The whole training loop."""
+
+import contextlib
+import time
+
+from skerry.algorithms.advantages import weigh
+from skerry.errors import SkerryError
+from skerry.run.training_run import TrainingRun
+from skerry.training.optimizer import learning_rate
+
+
+async def train(run: TrainingRun) -> None:
+    try:
+        await run.between_steps()
+        while await _step(run):
+            await run.between_steps()
+        await run.between_steps(last=True)
+    except Exception as error:
+        # Whatever stops the run, the steps so far and the groups that wait for the next are kept.
+        with contextlib.suppress(SkerryError, OSError):
+            await run.checkpoint()
+            run.tape.write("run_stopped", cause=str(error))
+        raise
+    await run.finish()
+
+
+async def _step(run: TrainingRun) -> bool:
+    """Train on one batch. False if there is none left."""
+    config, engine, trainer, step = run.config, run.engine, run.trainer, run.ledger.step + 1
+    started = time.perf_counter()
+    groups = await run.rollouts.next_batch()
+    if not groups:
+        return False
+    waited = time.perf_counter() - started
+    batch = weigh(groups, config.algorithm)
+    if engine:
+        await engine.yield_device()
+    carry_over = run.carry_over(groups)
+    report = await trainer.call("step", batch, learning_rate(config.optimizer, step, run.steps), run.halt.check)
+    trained = time.perf_counter() - started - waited
+    try:
+        if engine:
+            await engine.load(await trainer.call("weights"), version=step)
+    finally:
+        # The weights have changed, so the books must say so even if the engine has died.
+        run.tape.write("rl_rollout_carry_over", step=step, **carry_over)
+        seconds = {"step": time.perf_counter() - started, "wait": waited, "train": trained}
+        run.ledger.train(groups, report=report, seconds=seconds)
+    return True

@@ -1,0 +1,81 @@
+"""A faster forward for decoder layers of the Llama kind. It uses the layer's own parameters, under their own names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skerry.models.attention import Attention, run_attention, window_of
+from skerry.models.kernels import Scoring
+from skerry.models.projections import Projection
+
+LLAMA_LIKE = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+
+
+def llama_layers(model: nn.Module) -> list[Any]:
+    layers: list[Any] = [module for module in model.modules() if type(module).__name__ in LLAMA_LIKE]
+    return [layer for layer in layers if layer.self_attn.config.hidden_act == "silu"]
+
+
+class FastLayer:
+    """Stands in for a layer's `forward`."""
+
+    def __init__(self, layer: Any, projection: type[Projection]) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self._layer = layer
+        self._scoring = Scoring(attention.scaling, window_of(attention))
+        self._qkv = projection([attention.q_proj, attention.k_proj, attention.v_proj])
+        self._out = projection([attention.o_proj])
+        self._gate_up = projection([mlp.gate_proj, mlp.up_proj])
+        self._down = projection([mlp.down_proj])
+        self.projections = [self._qkv, self._out, self._gate_up, self._down]
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        *,
+        position_embeddings: tuple[Tensor, Tensor],
+        skerry_attention: Attention,
+        **_: Any,
+    ) -> Tensor:
+        layer, attention, x = self._layer, self._layer.self_attn, hidden_states.squeeze(0)
+        query, key, value = (
+            part.view(len(x), -1, attention.head_dim) for part in self._qkv(self._norm, x, layer.input_layernorm.weight)
+        )
+        if hasattr(attention, "q_norm"):
+            query, key = self._norm(query, attention.q_norm.weight), self._norm(key, attention.k_norm.weight)
+        cos, sin = (part.transpose(0, 1) for part in position_embeddings)
+        query, key = _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
+        mixed = run_attention(skerry_attention, query, key, value, self._scoring)
+        x = x + self._out(lambda heads: heads.flatten(1), mixed)[0]
+        gate, up = self._gate_up(self._norm, x, layer.post_attention_layernorm.weight)
+        return (x + self._down(_gated, gate, up)[0])[None]
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return nn.functional.rms_norm(x.float(), weight.shape, weight, self._layer.input_layernorm.variance_epsilon)
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return nn.functional.silu(gate) * up
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    half = x.shape[-1] // 2
+    rotated, sin = x * cos, sin[..., :half]
+    rotated[..., :half].addcmul_(x[..., half:], sin, value=-direction)
+    rotated[..., half:].addcmul_(x[..., :half], sin, value=direction)
+    return rotated
+
+
+class _Rotate(torch.autograd.Function):
+    """Rotary position embedding. Its gradient is the rotation the other way."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, cos, sin, -1), None, None

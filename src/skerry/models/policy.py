@@ -1,0 +1,125 @@
+"""The root module: one forward runs the model's body and its head."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from skerry.models import proofs
+from skerry.models.attention import Attention
+from skerry.models.forest import Forest, Ints
+from skerry.models.head import chunked_logprobs
+from skerry.models.loading import ModelSpec, load_model
+from skerry.models.projections import FusedProjection
+from skerry.models.tree_attention import TreeAttention
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A forest of tokens, and what to score: term i is token `targets[i]` after node `parents[i]`."""
+
+    forest: Forest
+    parents: Ints
+    targets: Ints
+
+
+class Scores(NamedTuple):
+    logprobs: Tensor  # [terms]
+    entropy: Tensor  # [terms], without gradient
+
+
+class Policy(nn.Module):
+    """A transformers model with the fast paths that it has proved itself fit for."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.model = load_model(spec)
+        self.device = torch.device(spec.device)
+        self.dtype = torch.bfloat16 if spec.precision == "bf16" else torch.float32
+        self.rope_switch = proofs.rope_switch(self.model.config.get_text_config())
+        self._transform = proofs.prove_head(self.model)
+        self.why_unshared = proofs.try_sharing(self.model, spec.max_context_tokens)
+        self._fused: list[FusedProjection] = []
+
+    @property
+    def shares(self) -> bool:
+        """Whether a forward takes a forest. If not, it takes one sequence."""
+        return self.why_unshared is None
+
+    def forward(self, packed: Packed, temperature: float) -> Scores:
+        nodes, rows = self.tensor(packed.parents).unique(return_inverse=True)
+        targets = self.tensor(packed.targets)
+        attention = TreeAttention(packed.forest) if self.shares else None
+        inputs = self.inputs(packed.forest.tokens(), packed.forest.positions(), attention)
+        if self._transform is None:
+            logprobs = (self.logits(inputs, nodes)[0][0] / temperature).log_softmax(-1)
+            return Scores(logprobs[rows, targets], torch.special.entr(logprobs.detach().exp()).sum(-1)[rows])
+        head, hidden = self.model.get_output_embeddings(), []
+
+        def divert(_: nn.Module, args: tuple[Tensor]) -> Tensor:
+            hidden.append(args[0][0, nodes])
+            return args[0][:, :0]
+
+        with self._autocast(), head.register_forward_pre_hook(divert):
+            self.model(**inputs)
+            return Scores(*chunked_logprobs(hidden.pop(), head, self._transform, temperature, rows, targets))
+
+    def inputs(self, ids: Ints, positions: Ints, attention: Attention | None) -> dict[str, Any]:
+        """The model's arguments for one row of tokens."""
+        inputs = {"input_ids": self.tensor(ids)[None], "use_cache": False}
+        if attention is not None:
+            inputs |= {"position_ids": self.tensor(positions)[None], "skerry_attention": attention}
+        return inputs
+
+    def logits(self, inputs: dict[str, Any], columns: Tensor | slice) -> tuple[Tensor, Any]:
+        """The fp32 logits [batch, columns, vocabulary] of some tokens, and the model's whole output."""
+        with self._autocast():
+            if self._transform is None:
+                output = self.model(**inputs)
+                return output.logits[:, columns].float(), output
+            with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, columns]):
+                output = self.model(**inputs)
+        return output.logits.float(), output
+
+    def tensor(self, array: Any) -> Tensor:
+        return torch.as_tensor(array, device=self.device)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Every parameter by name, tied ones once."""
+        return ((name, parameter.detach()) for name, parameter in self.model.named_parameters())
+
+    def checkpoint_activations(self) -> None:
+        # transformers' own switch works only in train mode, which would bring dropout back.
+        for layer in self.model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def freeze(self) -> "Policy":
+        """Give up training: matrices are stored in the compute type and laid out for decoding."""
+        self.requires_grad_(False)
+        head = self.model.get_output_embeddings()
+        for module in self.model.modules():
+            if isinstance(module, nn.Linear | nn.Embedding) or "Experts" in type(module).__name__:
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.data.to(self.dtype)
+        # As under the trainer's autocast, the residual stream is fp32.
+        self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.float())
+        if self.shares:
+            self._fused = proofs.swap_layers(self.model, FusedProjection)
+        if self._transform is not None:
+            self._fused.append(FusedProjection([head]))
+            head.forward = self._fused[-1].linear
+        return self
+
+    def forget(self) -> None:
+        """Free what a frozen policy has derived from its weights. It must be called when they change."""
+        for projection in self._fused:
+            projection.forget()
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

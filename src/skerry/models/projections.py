@@ -1,0 +1,84 @@
+"""Two ways to apply several linear layers to one input: lean on memory for training, fast for decoding."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skerry.models.attention import compute_dtype
+
+Prepare = Callable[..., Tensor]
+
+
+class Projection:
+    """Applies `linears` to `prepare(*inputs)`. That cheap element-wise result is recomputed in backward, not kept."""
+
+    def __init__(self, linears: Sequence[nn.Linear]) -> None:
+        self.linears = linears
+
+    def __call__(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
+        parameters = [parameter for linear in self.linears for parameter in (linear.weight, linear.bias)]
+        return _Project.apply(prepare, len(inputs), *inputs, *parameters)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, prepare: Prepare, count: int, *tensors: Any) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*tensors)
+        ctx.prepare, ctx.count = prepare, count
+        x = prepare(*tensors[:count])
+        x = x.to(compute_dtype(x))
+        return tuple(nn.functional.linear(x, *tensors[index : index + 2]) for index in range(count, len(tensors), 2))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, count = ctx.saved_tensors, ctx.count
+        inputs = [tensor.detach().requires_grad_() for tensor in tensors[:count]]
+        with torch.enable_grad():
+            prepared = ctx.prepare(*inputs).to(grads[0].dtype)
+        x, needed = prepared.detach(), ctx.needs_input_grad[2 + count :]
+        grad_x, grad_parameters = None, []
+        for grad, weight, trains, bias_trains in zip(grads, tensors[count::2], needed[::2], needed[1::2], strict=True):
+            weight = weight.to(x.dtype)
+            grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
+            grad_parameters += [grad.T @ x if trains else None, grad.sum(0) if bias_trains else None]
+        return None, None, *torch.autograd.grad(prepared, inputs, grad_x), *grad_parameters
+
+
+class FusedProjection(Projection):
+    """One matrix product for all the layers, without gradients. Their parameters become views of one matrix."""
+
+    def __init__(self, linears: Sequence[nn.Linear]) -> None:
+        super().__init__(linears)
+        self._widths = [linear.out_features for linear in linears]
+        self._weight = self._join([linear.weight for linear in linears])
+        self._bias = None if linears[0].bias is None else self._join([linear.bias for linear in linears])
+        self._packed: Tensor | None = None
+        self._packs = (
+            self._weight.is_cpu
+            and torch.backends.mkldnn.is_available()
+            and (self._weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        )
+
+    def _join(self, parameters: Sequence[Tensor]) -> Tensor:
+        joined = torch.cat(list(parameters)).detach()
+        for parameter, view in zip(parameters, joined.split(self._widths), strict=True):
+            parameter.data = view
+        return joined
+
+    def forget(self) -> None:
+        """Free what was derived from the parameters. It must be called when they change."""
+        self._packed = None
+
+    def linear(self, x: Tensor) -> Tensor:
+        x = x.to(self._weight.dtype)
+        if not self._packs:
+            return nn.functional.linear(x, self._weight, self._bias)
+        if self._packed is None:
+            # oneDNN's blocked layout: with few rows it is up to twice as fast as a plain product.
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, 32)
+        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+
+    def __call__(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.linear(prepare(*inputs)).split_with_sizes(self._widths, -1)

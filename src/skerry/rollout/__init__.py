@@ -1,0 +1,1 @@
+"""Which groups run when, and what becomes of each."""

@@ -1,0 +1,1 @@
+"""Putting the parts together for one run."""

@@ -1,0 +1,1 @@
+"""Threads and processes: where things run, and how they stop."""

@@ -1,0 +1,82 @@
+"""The caller's thread does all tensor work, and the event loop gets a thread of its own.
+
+A second thread that used torch would start a second OpenMP pool, and on a CPU the two slow each other down.
+It also lets a run start where an event loop is running already, as in a notebook.
+"""
+
+import asyncio
+import contextlib
+import functools
+import queue
+import signal
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Executor, Future
+from typing import Any, ParamSpec, TypeVar
+
+from skerry.errors import Interrupted
+from skerry.runtime.halt import Halt
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class DeviceThread(Executor):
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, functools.partial(fn, *args, **kwargs)))
+        return future
+
+    def run(self, main: Coroutine[Any, Any, T], halt: Halt) -> T:
+        """Run `main` on a new event loop, and do the jobs that it submits until it ends."""
+        outcome: Future[T] = Future()
+        outcome.add_done_callback(lambda _: self._jobs.put(None))
+
+        async def report() -> None:
+            # From inside the loop: closing it waits for users' threads, which may never return.
+            try:
+                outcome.set_result(await main)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=asyncio.run, args=(report(),), name="skerry-loop", daemon=True).start()
+        with _signals_trip(halt):
+            while self._do_next():
+                pass
+        return outcome.result()
+
+    def _do_next(self) -> bool:
+        try:
+            # A signal that lands on another thread is handled only when this one wakes.
+            job = self._jobs.get(timeout=0.2)
+        except queue.Empty:
+            return True
+        if job is not None and job[0].set_running_or_notify_cancel():
+            try:
+                job[0].set_result(job[1]())
+            except BaseException as error:
+                job[0].set_exception(error)
+                if not isinstance(error, Exception):
+                    raise
+        return job is not None
+
+
+@contextlib.contextmanager
+def _signals_trip(halt: Halt) -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM asks the run to save and stop. A second Ctrl-C stops it at once."""
+
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGINT and halt.reason is not None:
+            raise KeyboardInterrupt
+        halt.trip(Interrupted(number))
+
+    on_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if on_main}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

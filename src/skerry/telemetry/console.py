@@ -1,0 +1,83 @@
+"""The live progress display, on standard error. Like every report, it knows only the tape's events."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from rich.console import Console as Terminal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from skerry.errors import printable
+from skerry.telemetry.metrics import MetricsReader, Row
+from skerry.telemetry.tape import Event
+
+COLUMNS = {
+    "rollout/episode_raw_reward": "reward {:.3f}",
+    "rollout/response_len/mean": "length {:.1f}",
+    "rollout/truncated_ratio": "cut off {:.0%}",
+    "train/entropy": "entropy {:.2f}",
+    "train/grad_norm": "grad {:.3g}",
+    "perf/step_time": "{:.1f} s",
+}
+
+
+class Console:
+    def __init__(self) -> None:
+        self._terminal = Terminal(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            *(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()),
+            TextColumn("{task.description}", markup=False),
+            console=self._terminal,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+            speed_estimate_period=3600,
+            disable=not self._terminal.is_terminal,
+        )
+        self._task = self._bar.add_task("loading", total=None)
+        self._reader = MetricsReader()
+        self._running: set[str] = set()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.live.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._terminal.print(printable(text), style=style)
+
+    def status(self, text: str) -> None:
+        self._bar.update(self._task, description=printable(text))
+
+    def catch_up(self, history: Iterable[Event]) -> None:
+        for event in history:
+            self._reader.feed(event)
+
+    def __call__(self, event: Event) -> None:
+        row = self._reader.feed(event)
+        match event["event"]:
+            case "run_started" | "run_resumed":
+                self._bar.reset(self._task, total=event["steps"], completed=event["step"])
+            case "group_started" | "group_settled" | "group_dropped" as kind:
+                (self._running.add if kind == "group_started" else self._running.discard)(event["group"])
+                self.status(f"{len(self._running)} groups running" if self._running else "training")
+            case "step_trained" if row:
+                self._bar.update(self._task, completed=event["step"])
+                self.say(_step_line(row))
+            case "evaluated" if row:
+                name = f"eval/{event['set']}"
+                errors = f"  ({row[f'{name}-error_ratio']:.1%} errors)" if row[f"{name}-error_ratio"] else ""
+                self.say(f"step {row['step']:<4} {name} {row[name]:.3f}{errors}", "bold")
+            case "notice":
+                self.say(event["text"], "yellow")
+
+
+def _step_line(row: Row) -> str:
+    cells = [form.format(row[name]) for name, form in COLUMNS.items() if name in row]
+    cells += [f"dropped {count} {name[16:]}" for name, count in row.items() if name.startswith("rollout/dropped/")]
+    if row["train/skipped_updates"]:
+        cells.append("skipped: the gradient is not finite")
+    elif not row["train/computed_tokens"]:
+        cells.append("no update: each group's rewards are all equal")
+    return f"step {row['step']:<4} " + "  ".join(cells)

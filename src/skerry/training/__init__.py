@@ -1,0 +1,1 @@
+"""Prefix-tree packing, the trainer and its checkpoints."""

@@ -1,0 +1,54 @@
+"""AdamW on the fp32 weights, with clipping and a schedule."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from skerry.config import OptimizerConfig
+
+
+def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+    """The rate of every update in `step`, counted from 1. It has no state, and no step is wasted on a rate of 0."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    progress = min(1, (step - 1 - config.warmup_steps) / max(1, steps - config.warmup_steps))
+    left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.schedule]
+    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, config: OptimizerConfig) -> None:
+        self._max_grad_norm = config.max_grad_norm
+        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        groups = [
+            {"params": [p for p in self._parameters.values() if p.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [p for p in self._parameters.values() if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        self._adam = torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
+
+    def update(self, lr: float) -> float:
+        """Apply the accumulated gradient unless it is not finite. Returns its norm before clipping."""
+        norm = nn.utils.clip_grad_norm_(self._parameters.values(), self._max_grad_norm, foreach=True).item()
+        if math.isfinite(norm):
+            for group in self._adam.param_groups:
+                group["lr"] = lr
+            self._adam.step()
+        self.discard()
+        return norm
+
+    def discard(self) -> None:
+        self._adam.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """Keyed by "parameter/moment", so that it does not depend on how parameters are grouped."""
+        states = {name: self._adam.state.get(parameter, {}) for name, parameter in self._parameters.items()}
+        return {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self._adam.state = defaultdict(dict)
+        for key, tensor in tensors.items():
+            name, _, moment = key.rpartition("/")
+            parameter = self._parameters[name]
+            self._adam.state[parameter][moment] = tensor.to(parameter.device, copy=True)

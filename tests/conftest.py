@@ -1,0 +1,54 @@
+import functools
+import json
+import os
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+
+import pytest
+import tiny
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a family's tiny model."""
+    return functools.cache(lambda family: tiny.save(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+REWARDS = """
+def low_share(completion):
+    return sum(ord(letter) < 128 for letter in completion) / 8
+"""
+
+
+@pytest.fixture
+def project(tmp_path, model_of):
+    """A folder with tasks and a reward, and the settings of a small run on them."""
+    rows = [{"prompt": f"Task {index}", "answer": index} for index in range(8)]
+    (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    return {
+        "model": model_of("llama"),
+        "output": str(tmp_path / "run"),
+        "steps": 2,
+        "device": "cpu",
+        "precision": "fp32",
+        "data": {"train": str(tmp_path / "train.jsonl")},
+        "agent": {"reward": f"{tmp_path / 'rewards.py'}:low_share"},
+        "rollout": {"groups_per_step": 2, "group_size": 4, "max_new_tokens": 8},
+        "optimizer": {"lr": 1e-3},
+    }

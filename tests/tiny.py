@@ -1,0 +1,107 @@
+"""Tiny random models of each family, and a byte-level tokenizer to go with them."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+BOS, EOS, START = 256, 257, 258
+VOCAB = 260
+WINDOW = 6
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+COMMON = dict(
+    vocab_size=VOCAB,
+    hidden_size=32,
+    intermediate_size=48,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=4096,
+    initializer_range=0.15,  # large enough for attention to matter
+    bos_token_id=BOS,
+    eos_token_id=EOS,
+    pad_token_id=EOS,
+)
+MIXED = dict(sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
+EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=16)
+LONGROPE = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 4, long_factor=[1.0, 3.0, 9.0, 27.0])
+SHARING = {
+    "llama": ("llama", dict(tie_word_embeddings=True, attention_dropout=0.5)),
+    "qwen2": ("qwen2", dict(use_sliding_window=True, **MIXED)),
+    "qwen3": ("qwen3", dict(head_dim=16)),
+    "mistral": ("mistral", dict(sliding_window=WINDOW)),
+    "gemma2": (
+        "gemma2",
+        dict(head_dim=8, query_pre_attn_scalar=4, attn_logit_softcapping=1.5, final_logit_softcapping=2.0, **MIXED),
+    ),
+    "gemma3": ("gemma3_text", dict(head_dim=8, **MIXED)),
+    "gpt2": ("gpt2", dict(scale_attn_by_inverse_layer_idx=True, attn_pdrop=0.5, resid_pdrop=0.5)),
+    "qwen2_moe": ("qwen2_moe", dict(use_sliding_window=True, **MIXED, **EXPERTS)),  # passes no window to attention
+    "cohere": ("cohere", dict(logit_scale=0.3)),
+    "phi": ("phi", dict()),  # its head has a bias
+}
+UNSHARED = {
+    "qwen3_next": (
+        "qwen3_next",
+        dict(
+            head_dim=8,
+            layer_types=["linear_attention", "full_attention"],
+            linear_key_head_dim=8,
+            linear_value_head_dim=8,
+            linear_num_key_heads=2,
+            linear_num_value_heads=4,
+            **EXPERTS,
+        ),
+    ),
+    "longrope": ("phi3", dict(original_max_position_embeddings=12, rope_parameters=LONGROPE)),
+    "bloom": ("bloom", dict()),  # no AttentionInterface
+    "gpt_oss": ("gpt_oss", dict(head_dim=8, num_local_experts=4, num_experts_per_tok=2, **MIXED)),  # attention sinks
+}
+FAMILIES = SHARING | UNSHARED
+
+
+def tokenizer(template=CHATML):
+    """Id i is byte i. It adds BOS, and pads with EOS."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocab = {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+    core = Tokenizer(models.BPE(vocab, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|bos|>", "<|end|>", "<|start|>"])
+    core.post_processor = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<|bos|>", eos_token="<|end|>", pad_token="<|end|>", chat_template=template
+    )
+
+
+def save(folder, family="llama", dtype=torch.float32, template=CHATML, seed=0, edit=None, **settings):
+    transformers.utils.logging.disable_progress_bar()
+    kind, own = FAMILIES[family]
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **COMMON | own | settings)
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms of 1 and biases of 0 would hide mistakes
+                parameter.add_(0.1 * torch.randn_like(parameter))
+        if edit:
+            edit(model)
+    model.to(dtype).save_pretrained(folder)
+    tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def plain(folder):
+    """The model with nothing of Skerry's in it."""
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+def plain_logprobs(model, context, ids, temperature=1.0):
+    logits = model(torch.tensor([context + ids[:-1]]), use_cache=False).logits[0, len(context) - 1 :]
+    return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
