@@ -80,7 +80,8 @@ class RewardConfig(Section):
 
 class AgentConfig(Section):
     reward: dict[str, RewardConfig] = {}
-    """One of "math", "exact", "file.py:function" or "module:function"; a list of those; or tables NAME = {fn, weight, args}."""
+    """One of "math", "exact", "file.py:function" or "module:function"; a list of those; or tables
+    NAME = {fn, weight, args}."""
     args: dict[str, Any] = {}
     """Values for any of your functions that has a parameter of that name."""
     success: str | None = None
@@ -221,8 +222,8 @@ class OptimizerConfig(Section):
 
 class TrainerConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
-    """Distinct tokens in one forward. It changes memory, never the result. By default 2048 on a CPU and 8192 on a GPU,
-    or 1.5 times the longest sample if that is more."""
+    """Distinct tokens in one forward. It changes memory, never the result. By default the longest sample plus
+    1024 on a CPU or 8192 on a GPU, and at least 1.5 times that sample."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory, about a third more time."""
     processes: Literal[1] = 1

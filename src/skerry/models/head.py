@@ -10,6 +10,7 @@ from torch import Tensor
 from skerry.models.attention import compute_dtype
 
 CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # a CPU's chunk stays in its cache
+KEPT_LOGITS = 2**26  # this many are kept for the backward pass, and the rest are computed again
 # Smaller probabilities change no fp32 sum, and as denormal numbers they slow matrix products down.
 LOG_PROB_FLOOR = -50.0
 
@@ -48,17 +49,22 @@ def chunked_logprobs(
         return _ChunkedHead.apply(hidden, layer.weight, layer.bias, transform, temperature, rows, targets)
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
-    """Cut along the vocabulary, so that each slice of the weights' gradient is written once."""
+class _Chunk:
+    """One slice of the vocabulary. Cut this way, each slice of the weights' gradient is written once."""
+
+    def __init__(self, ids: slice, targets: Tensor) -> None:
+        self.ids = ids
+        self.columns = (targets - ids.start).clamp(0, ids.stop - ids.start - 1)
+        self.inside = self.columns == targets - ids.start
+
+    def raw(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        bias = None if bias is None else bias[self.ids].to(hidden.dtype)
+        return torch.nn.functional.linear(hidden, weight[self.ids].to(hidden.dtype), bias).float()
+
+
+def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[_Chunk]:
     width = max(256, CHUNK_LOGITS[hidden.device.type] // len(hidden) // 256 * 256)
-    for start in range(0, len(weight), width):
-        ids = slice(start, start + width)
-        part = weight[ids].to(hidden.dtype)
-        raw = torch.nn.functional.linear(hidden, part, None if bias is None else bias[ids].to(hidden.dtype))
-        columns = (targets - start).clamp(0, len(part) - 1)
-        yield ids, part, raw.float(), columns, columns == targets - start
+    return (_Chunk(slice(start, min(start + width, len(weight))), targets) for start in range(0, len(weight), width))
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -74,15 +80,17 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
     ) -> tuple[Tensor, Tensor]:
         chosen = hidden.new_zeros(len(rows), dtype=torch.float32)
-        logsumexps, means = [], []
-        for _, _, raw, columns, inside in _chunks(hidden, weight, bias, targets):
-            logits = transform.apply_(raw, temperature)
-            chosen = torch.where(inside, logits[rows, columns], chosen)
+        logsumexps, means, ctx.kept = [], [], {}
+        for chunk in _chunks(hidden, weight, targets):
+            logits = transform.apply_(chunk.raw(hidden, weight, bias), temperature)
+            chosen = torch.where(chunk.inside, logits[rows, chunk.columns], chosen)
             peak = logits.amax(-1)
-            weights = logits.sub_(peak[:, None]).clamp_(min=LOG_PROB_FLOOR).exp()
-            total = weights.sum(-1)
+            odds = logits.sub_(peak[:, None]).clamp_(min=LOG_PROB_FLOOR).exp()
+            total = odds.sum(-1)
             logsumexps.append(peak + total.log())
-            means.append(peak + weights.mul_(logits).sum(-1) / total)
+            means.append(peak + logits.mul_(odds).sum(-1) / total)
+            if transform.cap is None and chunk.ids.stop * len(hidden) <= KEPT_LOGITS:
+                ctx.kept[chunk.ids.start] = odds, peak
         by_chunk = torch.stack(logsumexps)
         logsumexp = by_chunk.logsumexp(0)
         entropy = (by_chunk.softmax(0) * (logsumexp - torch.stack(means))).sum(0)[rows]
@@ -95,21 +103,25 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, rows, targets, logsumexp = ctx.saved_tensors
         grad = grad * (ctx.transform.scale / ctx.temperature)
-        grad_logsumexp = torch.zeros_like(logsumexp).index_add_(0, rows, -grad)[:, None]
+        grad_logsumexp = torch.zeros_like(logsumexp).index_add_(0, rows, -grad)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for ids, part, raw, columns, inside in _chunks(hidden, weight, bias, targets):
-            logits = ctx.transform.apply_(raw, ctx.temperature)
-            slope = ctx.transform.slope(logits, ctx.temperature)
-            grad_raw = logits.sub_(logsumexp[:, None]).clamp_(min=LOG_PROB_FLOOR).exp_().mul_(grad_logsumexp)
-            grad_raw.index_put_((rows, columns), grad * inside, accumulate=True)
+        for chunk in _chunks(hidden, weight, targets):
+            if chunk.ids.start in ctx.kept:
+                (odds, peak), slope = ctx.kept.pop(chunk.ids.start), None
+            else:
+                logits = ctx.transform.apply_(chunk.raw(hidden, weight, bias), ctx.temperature)
+                peak, slope = logsumexp, ctx.transform.slope(logits, ctx.temperature)
+                odds = logits.sub_(peak[:, None]).clamp_(min=LOG_PROB_FLOOR).exp_()
+            grad_raw = odds.mul_((grad_logsumexp * (peak - logsumexp).exp())[:, None])
+            grad_raw.index_put_((rows, chunk.columns), grad * chunk.inside, accumulate=True)
             if slope is not None:
                 grad_raw *= slope
             if grad_bias is not None:
-                grad_bias[ids] = grad_raw.sum(0)
+                grad_bias[chunk.ids] = grad_raw.sum(0)
             grad_raw = grad_raw.to(hidden.dtype)
-            grad_hidden += grad_raw @ part
+            grad_hidden += grad_raw @ weight[chunk.ids].to(hidden.dtype)
             if grad_weight is not None:
-                grad_weight[ids] = grad_raw.T @ hidden
+                grad_weight[chunk.ids] = grad_raw.T @ hidden
         return grad_hidden, grad_weight, grad_bias, None, None, None, None

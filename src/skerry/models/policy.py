@@ -17,6 +17,7 @@ from skerry.models.head import chunked_logprobs
 from skerry.models.loading import ModelSpec, load_model
 from skerry.models.projections import FusedProjection
 from skerry.models.tree_attention import TreeAttention
+from skerry.runtime.allocator import keep_freed_memory
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Policy(nn.Module):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
+        if spec.device == "cpu":
+            keep_freed_memory()
         self.model = load_model(spec)
         self.device = torch.device(spec.device)
         self.dtype = torch.bfloat16 if spec.precision == "bf16" else torch.float32

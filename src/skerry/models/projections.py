@@ -47,38 +47,37 @@ class _Project(torch.autograd.Function):
 
 
 class FusedProjection(Projection):
-    """One matrix product for all the layers, without gradients. Their parameters become views of one matrix."""
+    """One matrix product for all the layers, without gradients."""
 
     def __init__(self, linears: Sequence[nn.Linear]) -> None:
         super().__init__(linears)
         self._widths = [linear.out_features for linear in linears]
-        self._weight = self._join([linear.weight for linear in linears])
-        self._bias = None if linears[0].bias is None else self._join([linear.bias for linear in linears])
-        self._packed: Tensor | None = None
-        self._packs = (
-            self._weight.is_cpu
-            and torch.backends.mkldnn.is_available()
-            and (self._weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        )
-
-    def _join(self, parameters: Sequence[Tensor]) -> Tensor:
-        joined = torch.cat(list(parameters)).detach()
-        for parameter, view in zip(parameters, joined.split(self._widths), strict=True):
-            parameter.data = view
-        return joined
+        weight = linears[0].weight
+        self._dtype = weight.dtype
+        self._packs = weight.is_cpu and torch.backends.mkldnn.is_available()
+        self._packs = self._packs and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        self._fused: tuple[Tensor, Tensor | None] | None = None
 
     def forget(self) -> None:
         """Free what was derived from the parameters. It must be called when they change."""
-        self._packed = None
+        self._fused = None
 
     def linear(self, x: Tensor) -> Tensor:
-        x = x.to(self._weight.dtype)
-        if not self._packs:
-            return nn.functional.linear(x, self._weight, self._bias)
-        if self._packed is None:
-            # oneDNN's blocked layout: with few rows it is up to twice as fast as a plain product.
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, 32)
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+        self._fused = self._fused or self._fuse()
+        if self._packs:
+            return torch.ops.mkldnn._linear_pointwise(x.to(self._dtype), *self._fused, "none", [], "")
+        return nn.functional.linear(x.to(self._dtype), *self._fused)
 
     def __call__(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
         return self.linear(prepare(*inputs)).split_with_sizes(self._widths, -1)
+
+    def _fuse(self) -> tuple[Tensor, Tensor | None]:
+        weights = [linear.weight for linear in self.linears]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        bias = None if self.linears[0].bias is None else torch.cat([linear.bias for linear in self.linears])
+        if self._packs:
+            # oneDNN's blocked layout: with few rows it is up to twice as fast as a plain product.
+            return torch.ops.mkldnn._reorder_linear_weight(weight, 32), bias
+        for parameter, view in zip(weights, weight.split(self._widths), strict=True):
+            parameter.data = view  # so that a GPU does not hold the matrix twice
+        return weight, bias

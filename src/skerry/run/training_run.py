@@ -50,6 +50,9 @@ class TrainingRun:
         sections = (config.trainer, config.algorithm, config.optimizer, config.rollout.temperature)
         self.trainer = await ThreadHost.start(device, Trainer, spec, *sections, saved and saved.folder)
         stack.push_async_callback(self.trainer.close)
+        if self.engine and self.engine.colocated:
+            # The same values, but from now on the two hold them once.
+            await self.engine.load(await self.trainer.call("weights"), saved.step if saved else 0)
         self.halt.check()
         self._console.say(f"Training {config.model} on {spec.device} in {spec.precision}, into {folder.path}")
         self.tape, self.ledger, self._evaluations = stack.enter_context(folder.open(self._console))

@@ -1,7 +1,6 @@
 """AdamW on the fp32 weights, with clipping and a schedule."""
 
 import math
-from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
@@ -22,11 +21,23 @@ class Optimizer:
     def __init__(self, model: nn.Module, config: OptimizerConfig) -> None:
         self._max_grad_norm = config.max_grad_norm
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        parameters = list(self._parameters.values())
         groups = [
-            {"params": [p for p in self._parameters.values() if p.ndim >= 2], "weight_decay": config.weight_decay},
-            {"params": [p for p in self._parameters.values() if p.ndim < 2], "weight_decay": 0.0},
+            {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
         ]
         self._adam = torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
+        # One block for good. Made piecemeal during a backward pass, these would cut the free memory into scraps.
+        sizes = [parameter.numel() for parameter in parameters]
+        block = parameters[0].new_zeros(3, sum(sizes))
+        self._gradient = block[0]
+        for parameter, piece in zip(parameters, block.split(sizes, dim=1), strict=True):
+            parameter.grad, first, second = (row.view_as(parameter) for row in piece)
+            self._adam.state[parameter] = {"step": block.new_zeros(()), "exp_avg": first, "exp_avg_sq": second}
+
+    def discard(self) -> None:
+        """Set the accumulated gradient to zero."""
+        self._gradient.zero_()
 
     def update(self, lr: float) -> float:
         """Apply the accumulated gradient unless it is not finite. Returns its norm before clipping."""
@@ -35,20 +46,13 @@ class Optimizer:
             for group in self._adam.param_groups:
                 group["lr"] = lr
             self._adam.step()
-        self.discard()
         return norm
-
-    def discard(self) -> None:
-        self._adam.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
         """Keyed by "parameter/moment", so that it does not depend on how parameters are grouped."""
-        states = {name: self._adam.state.get(parameter, {}) for name, parameter in self._parameters.items()}
+        states = {name: self._adam.state[parameter] for name, parameter in self._parameters.items()}
         return {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        self._adam.state = defaultdict(dict)
-        for key, tensor in tensors.items():
-            name, _, moment = key.rpartition("/")
-            parameter = self._parameters[name]
-            self._adam.state[parameter][moment] = tensor.to(parameter.device, copy=True)
+        for key, tensor in self.state().items():
+            tensor.copy_(tensors[key])

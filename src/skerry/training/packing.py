@@ -14,7 +14,7 @@ from skerry.algorithms.losses import Terms
 from skerry.models.forest import Forest, Ints, shared_lengths, tree_order
 from skerry.models.policy import Packed, Policy
 
-DEFAULT_BUDGET = {"cpu": 2048, "cuda": 8192}
+DEFAULT_ROOM = {"cpu": 1024, "cuda": 8192}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ def pack(episodes: Sequence[Weighted], policy: Policy, budget: int | None) -> li
     sequences = [strand.inputs for strand in strands]
     if budget is None:
         # Above the longest sample, or a long prompt's episodes could not share it.
-        budget = max(DEFAULT_BUDGET[policy.device.type], max(map(len, sequences)) * 3 // 2)
+        longest = max(map(len, sequences))
+        budget = longest + max(DEFAULT_ROOM[policy.device.type], longest // 2)
     cuts = _cuts(sequences, budget) if policy.shares else range(len(strands) + 1)
     return [_micro_batch(strands[start:stop], policy) for start, stop in pairwise(cuts)]
 

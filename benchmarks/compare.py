@@ -1,0 +1,108 @@
+"""Times Skerry and TRL on the same jobs, one after the other, and prints a table. Run nothing else meanwhile."""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from workloads import MAX_NEW_TOKENS, Job, prompts
+
+from skerry.config import Source
+from skerry.data import sources
+from skerry.models.loading import choose_precision, load_tokenizer
+
+SIDES = {"skerry": "run_skerry.py", "trl-vllm": "run_trl.py", "trl": "run_trl.py"}
+QUIET_AND_LOCAL = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+}
+
+
+class Timing(NamedTuple):
+    first_step: float  # from the command's start
+    steps: list[float]  # the later ones
+    tokens: float  # sampled in each of those, on average
+    peak_bytes: int
+
+
+def measure(python: str, script: str, job: Job) -> Timing:
+    folder = Path(job.output)
+    job.save(folder / "job.json")
+    started, children_peak = time.time(), 0
+    with (folder / "log").open("w") as log:
+        command = [python, str(Path(__file__).with_name(script)), str(folder / "job.json")]
+        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=os.environ | QUIET_AND_LOCAL)
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            with contextlib.suppress(psutil.Error):
+                children = sum(child.memory_info().rss for child in process.children(recursive=True))
+                children_peak = max(children_peak, children)
+            time.sleep(2)
+    if ended[1]:
+        sys.exit(f"{script} failed:\n{(folder / 'log').read_text()[-4000:]}")
+    result = json.loads((folder / "result.json").read_text())
+    ends = result["step_ends"]
+    # The kernel's own high-water mark for the main process, which sampling would miss.
+    peak = ended[2].ru_maxrss * 1024 + children_peak
+    return Timing(ends[0] - started, [b - a for a, b in pairwise(ends)], statistics.fmean(result["step_tokens"][1:]), peak)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K: its hub id, or a folder with train.jsonl")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--workloads", nargs="+", choices=MAX_NEW_TOKENS, default=list(MAX_NEW_TOKENS))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--group-size", type=int, default=8)
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument("--trl-micro-batch", type=int, default=4, help="sequences in one of TRL's forwards")
+    parser.add_argument("--peer-python", default=sys.executable, help="the Python that has TRL and vLLM")
+    options = parser.parse_args()
+    if options.steps < 2:
+        parser.error("--steps must be at least 2")
+    precision, tokenizer = choose_precision(options.precision, "cpu"), load_tokenizer(options.model)
+    table = sources.read(Source(path=options.data, subset="main"), "--data", "train")
+    rows = [table.get(index) for index in range(min(table.count, 2000))]
+    print(f"{options.model}, {precision}, {len(os.sched_getaffinity(0))} cores, {options.steps - 1} timed steps\n")
+    print("| Workload | Side | Seconds a step (range) | Times Skerry's | Tokens a step | To first step | Peak GB |")
+    print("|---|---|---|---|---|---|---|")
+    for workload in options.workloads:
+        ours = None
+        for side in options.sides:
+            with tempfile.TemporaryDirectory() as folder:
+                tasks, chats = Path(folder, "tasks.jsonl"), prompts(workload, rows, tokenizer, Job.groups * options.steps)
+                tasks.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
+                job = Job(
+                    *(options.model, str(tasks), folder, precision, options.steps, MAX_NEW_TOKENS[workload]),
+                    group_size=options.group_size,
+                    trl_vllm=side == "trl-vllm",
+                    trl_micro_batch=options.trl_micro_batch,
+                )
+                timing = measure(sys.executable if side == "skerry" else options.peer_python, SIDES[side], job)
+            seconds = statistics.fmean(timing.steps)
+            ours = seconds if side == "skerry" else ours
+            print(
+                f"| `{workload}` | {side} | {seconds:.1f} ({min(timing.steps):.1f}-{max(timing.steps):.1f}) "
+                f"| {f'{seconds / ours:.2f}' if ours else ''} | {timing.tokens:.0f} | {timing.first_step:.0f} s "
+                f"| {timing.peak_bytes / 1e9:.2f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Runs one job with Skerry, at its default settings."""
+
+import json
+import sys
+from pathlib import Path
+
+from workloads import Job
+
+import skerry
+
+
+def main(job: Job) -> None:
+    run = skerry.train(
+        {
+            "model": job.model,
+            "output": f"{job.output}/run",
+            "steps": job.steps,
+            "device": "cpu",
+            "precision": job.precision,
+            "data": {"train": job.tasks, "shuffle": False},
+            "agent": {"reward": f"{Path(__file__).with_name('workloads.py')}:reward"},
+            "rollout": {"groups_per_step": job.groups, "group_size": job.group_size, "max_new_tokens": job.max_new_tokens},
+            "optimizer": {"lr": job.lr},
+        }
+    )
+    events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
+    rows = skerry.metrics(run)
+    tokens = [row["rollout/response_len/mean"] * row["rollout/num_episodes"] for row in rows]
+    if any(row["rollout/zero_std_ratio"] for row in rows):
+        sys.exit("A group had equal rewards and was skipped, so the two sides did not do the same job.")
+    job.report([event["time"] for event in events if event["event"] == "step_trained"], tokens)
+
+
+if __name__ == "__main__":
+    main(Job.load(sys.argv[1]))
