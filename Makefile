@@ -20,7 +20,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 docs: $(READY)
-	$(BIN)/python docs/write_settings.py
+	$(BIN)/python docs/write_settings.py > docs/settings.md
 
 test-kills: $(READY)
 	$(BIN)/pytest tests/test_kills.py --kills 50 -s

@@ -58,7 +58,9 @@ def measure(python: str, script: str, job: Job) -> Timing:
     ends = result["step_ends"]
     # The kernel's own high-water mark for the main process, which sampling would miss.
     peak = ended[2].ru_maxrss * 1024 + children_peak
-    return Timing(ends[0] - started, [b - a for a, b in pairwise(ends)], statistics.fmean(result["step_tokens"][1:]), peak)
+    return Timing(
+        ends[0] - started, [b - a for a, b in pairwise(ends)], statistics.fmean(result["step_tokens"][1:]), peak
+    )
 
 
 def main() -> None:
@@ -85,7 +87,10 @@ def main() -> None:
         ours = None
         for side in options.sides:
             with tempfile.TemporaryDirectory() as folder:
-                tasks, chats = Path(folder, "tasks.jsonl"), prompts(workload, rows, tokenizer, Job.groups * options.steps)
+                tasks, chats = (
+                    Path(folder, "tasks.jsonl"),
+                    prompts(workload, rows, tokenizer, Job.groups * options.steps),
+                )
                 tasks.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
                 job = Job(
                     *(options.model, str(tasks), folder, precision, options.steps, MAX_NEW_TOKENS[workload]),

@@ -19,7 +19,11 @@ def main(job: Job) -> None:
             "precision": job.precision,
             "data": {"train": job.tasks, "shuffle": False},
             "agent": {"reward": f"{Path(__file__).with_name('workloads.py')}:reward"},
-            "rollout": {"groups_per_step": job.groups, "group_size": job.group_size, "max_new_tokens": job.max_new_tokens},
+            "rollout": {
+                "groups_per_step": job.groups,
+                "group_size": job.group_size,
+                "max_new_tokens": job.max_new_tokens,
+            },
             "optimizer": {"lr": job.lr},
         }
     )

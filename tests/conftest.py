@@ -1,21 +1,24 @@
 import functools
+import importlib
 import json
 import os
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 
 import pytest
-import tiny
-import torch
 from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     """The folder of a family's tiny model."""
+    import tiny  # here, so that the scheduler's tests do not wait for torch
+
     return functools.cache(lambda family: tiny.save(tmp_path_factory.mktemp(family), family))
 
 
@@ -24,8 +27,13 @@ def device(request):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="how many times test_kills.py kills a run")
+    parser.addoption("--rewrite-tapes", action="store_true", help="take what the code does now as the golden tapes")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not importlib.import_module("torch").cuda.is_available():
         pytest.skip("no GPU")
 
 

@@ -83,7 +83,10 @@ def packed_gradient(trainer, groups, budget=None):
 
 
 def gradient_of(model):
-    return {name: p.grad.cpu().clone() if p.grad is not None else torch.zeros(p.shape) for name, p in model.named_parameters()}
+    return {
+        name: p.grad.cpu().clone() if p.grad is not None else torch.zeros(p.shape)
+        for name, p in model.named_parameters()
+    }
 
 
 def relative_error(actual, expected):

@@ -27,7 +27,9 @@ from skerry.training.packing import pack
 
 
 def batcher(folder, device="cpu", precision="fp32", **config):
-    return Batcher(ModelSpec(folder, device, precision), EngineConfig(**{"cache_tokens": 4096} | config), tiny.tokenizer())
+    return Batcher(
+        ModelSpec(folder, device, precision), EngineConfig(**{"cache_tokens": 4096} | config), tiny.tokenizer()
+    )
 
 
 def drain(core, requests=(), one_at_a_time=False, count=None):

@@ -37,7 +37,9 @@ def show(run: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `skerry train`.", allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other flags go to `skerry train`.", allow_abbrev=False
+    )
     parser.add_argument("--output", type=Path, default=RUNS / "demo", help="the run's folder")
     options, flags = parser.parse_known_args()
     started = time.monotonic()

@@ -121,7 +121,8 @@ def _with(tree: Any, keys: list[str], value: Any) -> Any:
     if isinstance(tree, list) and len(tree) == 1:
         tree = tree[0]
     if isinstance(tree, str):
-        tree = {"fn" if ":" in tree or tree.isidentifier() and keys[0] in ("weight", "args") else "path": tree}
+        is_function = ":" in tree or (tree.isidentifier() and keys[0] in ("weight", "args"))
+        tree = {"fn" if is_function else "path": tree}
     elif not isinstance(tree, dict):
         raise UsageError(f'A flag sets "{keys[0]}" inside a setting that is not a table. Give the whole setting.')
     return tree | {keys[0]: _with(tree.get(keys[0], {}), keys[1:], value)}

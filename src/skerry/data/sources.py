@@ -66,7 +66,8 @@ def _read_jsonl(path: Path, setting: str) -> Rows:
 
     if not filled:
         raise UsageError(f"{setting}: {path} has no rows.")
-    return Rows(len(filled), get, where, hashlib.sha256(text.encode()).hexdigest())
+    content = "\n".join(lines[number].strip() for number in filled)
+    return Rows(len(filled), get, where, hashlib.sha256(content.encode()).hexdigest())
 
 
 def _read_hub(source: Source, setting: str, split: str) -> Rows:

@@ -51,7 +51,7 @@ class SharedRunner:
         return ready, logits[0].index_select(0, self._policy.tensor(copies))
 
     def _schedule(self, generations: Sequence[Generation]) -> tuple[dict[int, int], list[Generation]]:
-        """Give out slots, oldest request first. Returns each new slot's token, and who took more than a decode's one."""
+        """Give out slots, oldest request first. Returns each new slot's token, and the requests that prefill."""
         token_of: dict[int, int] = {}
         prefilling, budget = [], self._prefill_tokens
         for generation in generations:

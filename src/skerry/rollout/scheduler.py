@@ -58,7 +58,8 @@ class Scheduler:
         if not batch and not self._version:
             raise self._triage.starved("Nothing was trained")
         self._triage.batch_filled()
-        return batch
+        # A resume starts a lost group after its finished peers, and that must not change how the batch is cut.
+        return sorted(batch, key=lambda group: group.task.position)
 
     async def close(self) -> None:
         for group in list(self._running):

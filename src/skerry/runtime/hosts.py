@@ -58,7 +58,8 @@ class ProcessHost:
     in_process = False
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdin is not None and process.stdout is not None
+        assert process.stdin is not None
+        assert process.stdout is not None
         self._process, self._requests, self._replies = process, process.stdin, process.stdout
         self._turn = asyncio.Lock()
 

@@ -1,0 +1,56 @@
+"""Helpers for tests that make whole runs."""
+
+import json
+from pathlib import Path
+
+import tomli_w
+from safetensors.torch import load_file
+
+import skerry
+from skerry.telemetry import tape
+
+
+def changed(settings, **changes):
+    """A dict among `changes` updates its section."""
+    return settings | {k: settings.get(k, {}) | v if isinstance(v, dict) else v for k, v in changes.items()}
+
+
+def train(settings, **changes):
+    return skerry.train(changed(settings, **changes))
+
+
+def as_file(settings, **changes):
+    path = Path(settings["output"]).with_name("config.toml")
+    path.write_text(tomli_w.dumps(changed(settings, **changes)))
+    return str(path)
+
+
+def write_tasks(path, prompts):
+    Path(path).write_text("".join(json.dumps({"prompt": p, "answer": i}) + "\n" for i, p in enumerate(prompts)))
+    return str(path)
+
+
+def events(run, kind):
+    return [event for event in tape.read(Path(run)) if event["event"] == kind]
+
+
+def notices(run):
+    return " ".join(event["text"] for event in events(run, "notice"))
+
+
+def weights(run):
+    return {name: tensor.numpy().tobytes() for name, tensor in load_file(Path(run, "model/model.safetensors")).items()}
+
+
+def trained_answers(run):
+    """Each trained group's task, in order."""
+    return [e["task"]["answer"] for e in skerry.episodes(run) if e["index"] == 0 and e["drop_reason"] is None]
+
+
+def column(run, name):
+    return [row[name] for row in skerry.metrics(run) if name in row]
+
+
+async def low_share(completion):
+    """The project's reward, without a worker process to start."""
+    return sum(ord(letter) < 128 for letter in completion) / 8

@@ -1,0 +1,149 @@
+"""The real scheduler, players, ledger and tape around a scripted engine, on a clock that jumps. It needs no torch."""
+
+import asyncio
+import contextlib
+import selectors
+from pathlib import Path
+
+from skerry.agents.player import Player, SingleTurn
+from skerry.agents.rewards import Rewards
+from skerry.agents.session import Sampler
+from skerry.config import AgentConfig, RolloutConfig
+from skerry.engines.protocol import Sampling
+from skerry.records import Task, Turn
+from skerry.rollout.ledger import Ledger
+from skerry.rollout.scheduler import Plan, Scheduler
+from skerry.runtime.halt import Halt
+from skerry.telemetry import tape
+from skerry.telemetry.store import Store
+
+REPORT = {
+    "lr": 0.0,
+    "losses": [],
+    "grad_norms": [],
+    "skipped_updates": 0,
+    "token_sums": {},
+    "packed_tokens": 0,
+    "unpacked_tokens": 0,
+}
+
+
+class Hang(BaseException):
+    """Everything waits, and no timer is set."""
+
+
+class JumpingLoop(asyncio.SelectorEventLoop):
+    """When everything waits, time jumps to the next timer. So no test takes real time, or depends on it."""
+
+    def __init__(self):
+        self.now, loop = 0.0, self
+
+        class Jump(selectors.SelectSelector):
+            def select(self, timeout=None):
+                if timeout is None:
+                    raise Hang
+                loop.now += timeout
+                return []
+
+        super().__init__(Jump())
+
+    def time(self):
+        return self.now
+
+
+def run(main):
+    with asyncio.Runner(loop_factory=JumpingLoop) as runner:
+        return runner.run(main)
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+async def pass_time(seconds):
+    """Scripted work: on the jumping clock it takes no real time."""
+    await asyncio.sleep(seconds)
+
+
+class Numbers:
+    """A renderer whose text is its ids."""
+
+    def encode(self, messages):
+        return [int(word) for message in messages for word in message["content"].split()]
+
+    def decode(self, ids):
+        return " ".join(map(str, ids))
+
+
+class ScriptedEngine:
+    """Each token takes `seconds(request)`, and has the version that was loaded when it was made."""
+
+    colocated = False
+
+    def __init__(self, seconds=lambda request: 0):
+        self.version, self.seconds, self.running, self.most_running = 0, seconds, 0, 0
+
+    async def generate(self, request):
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            versions = []
+            for _ in range(request.sampling.max_new_tokens):
+                await pass_time(self.seconds(request))
+                versions.append(self.version)
+        finally:
+            self.running -= 1
+        return Turn(request.context, [request.seed % 1000] * len(versions), [-1.0] * len(versions), versions, "stop")
+
+
+async def parity(completion):
+    return int(completion.split()[0]) % 2
+
+
+def task_at(position):
+    return Task(position, {"prompt": str(position)}, str(position))
+
+
+class Bench:
+    """One run's rollout side. `step` stands in for the training loop."""
+
+    def __init__(self, folder, agent=None, reward=parity, engine=None, timeout=600.0, plan=None, **rollout):
+        self.folder, self.engine = Path(folder), engine or ScriptedEngine()
+        self.config = RolloutConfig(**{"groups_per_step": 2, "group_size": 2, "max_new_tokens": 2} | rollout)
+        self._agent, self._timeout, self._plan = agent or SingleTurn(), timeout, Plan(task_at, **plan or {})
+        self._rewards = Rewards(AgentConfig(reward=reward, timeout=timeout))
+
+    def open(self, snapshot=None):
+        """Start, or resume from `snapshot` if the folder has a tape."""
+        self._files, self.halt = contextlib.ExitStack(), Halt()
+        offset = snapshot["tape_offset"] if snapshot else 0
+        history = tape.read(self.folder, offset) if (self.folder / tape.TAPE_FILE).exists() else []
+        self.tape = self._files.enter_context(tape.Tape(self.folder))
+        self.ledger = Ledger(self.tape, self._files.enter_context(Store(self.folder, "train")))
+        self.tape.write("run_resumed" if history else "run_started", tape_offset=offset, success_threshold=1.0)
+        if history:
+            self.ledger.restore(snapshot, history)
+        config, self.engine.version = self.config, self.ledger.step
+        sampler = Sampler(self.engine, Numbers(), Sampling(config.max_new_tokens), 100)
+        slots = asyncio.Semaphore(config.max_concurrent_episodes)
+        player = Player(self._agent, sampler, self._rewards, config.group_size, 0, self._timeout, slots)
+        self.scheduler = Scheduler(config, self._plan, player.play, self.ledger, self.halt)
+
+    async def __aenter__(self):
+        self.open()
+        return self
+
+    async def __aexit__(self, *_):
+        await self.scheduler.close()
+        self._files.close()
+
+    async def step(self, seconds=0):
+        groups = await self.scheduler.next_batch()
+        if groups:
+            await pass_time(seconds)
+            self.engine.version += 1
+            self.ledger.train(groups, report=REPORT, seconds={"step": seconds, "wait": 0, "train": seconds})
+        return groups
+
+    def events(self, kind):
+        return [event for event in tape.read(self.folder) if event["event"] == kind]
