@@ -112,13 +112,14 @@ class Bench:
         self.config = RolloutConfig(**{"groups_per_step": 2, "group_size": 2, "max_new_tokens": 2} | rollout)
         self._agent, self._timeout, self._plan = agent or SingleTurn(), timeout, Plan(task_at, **plan or {})
         self._rewards = Rewards(AgentConfig(reward=reward, timeout=timeout))
+        self.listener = lambda event: None
 
     def open(self, snapshot=None):
         """Start, or resume from `snapshot` if the folder has a tape."""
         self._files, self.halt = contextlib.ExitStack(), Halt()
         offset = snapshot["tape_offset"] if snapshot else 0
         history = tape.read(self.folder, offset) if (self.folder / tape.TAPE_FILE).exists() else []
-        self.tape = self._files.enter_context(tape.Tape(self.folder))
+        self.tape = self._files.enter_context(tape.Tape(self.folder, self.listener))
         self.ledger = Ledger(self.tape, self._files.enter_context(Store(self.folder, "train")))
         self.tape.write("run_resumed" if history else "run_started", tape_offset=offset, success_threshold=1.0)
         if history:
@@ -144,6 +145,3 @@ class Bench:
             self.engine.version += 1
             self.ledger.train(groups, report=REPORT, seconds={"step": seconds, "wait": 0, "train": seconds})
         return groups
-
-    def events(self, kind):
-        return [event for event in tape.read(self.folder) if event["event"] == kind]

@@ -56,6 +56,7 @@ def assert_own_logprobs(folder, turns, temperature=0.8):
 
 def trainer_logprobs(trainer, turn, temperature):
     micro_batches = pack([Weighted(Episode([turn]), 1.0, 1.0)], trainer.policy, None)
+    micro_batches.sort(key=lambda micro: micro.packed.parents[0])
     return torch.cat([trainer.policy(micro.packed, temperature).logprobs for micro in micro_batches]).tolist()
 
 

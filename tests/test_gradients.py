@@ -51,6 +51,7 @@ def test_small_tiles_and_head_chunks_change_nothing(family, fused, model_of, mon
     monkeypatch.setattr(tree_attention, "MASKED_QUERIES", 7)
     monkeypatch.setattr(tree_attention, "MASKED_KEYS", 5)
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(head, "KEPT_LOGITS", 0)
     if not fused:
         monkeypatch.setattr(kernels, "is_fused", lambda *_: False)
     groups = random_groups(2)

@@ -59,13 +59,9 @@ class Batcher:
                 finished[self._remove(generation)] = turn
         return finished
 
-    def write(self, name: str, tensor: Tensor) -> None:
-        """No copy is made where type and device agree: a colocated engine is at rest whenever the trainer writes."""
-        parameter = self._policy.model.get_parameter(name)
-        if parameter.shape != tensor.shape:
-            raise ValueError(f"{name} has shape {list(parameter.shape)}, not {list(tensor.shape)}")
-        parameter.data = tensor.to(parameter)
-        self._policy.forget()
+    def write(self, name: str, tensor: Tensor, lent: bool = False) -> None:
+        """The trainer's own tensor may be kept uncopied: a colocated engine is at rest whenever the trainer writes."""
+        self._policy.write(name, tensor, lent)
 
     def restart(self, version: int) -> None:
         """Drop all keys and values, so that every later token is wholly the work of `version`."""

@@ -1,5 +1,6 @@
 """Attention of each sequence's last token on its cached keys. A common prefix is read once for all who share it."""
 
+import functools
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from skerry.models import kernels
 from skerry.models.forest import Forest
@@ -28,11 +30,11 @@ class Block(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Blocks of one level, padded to one shape."""
+    """Blocks of one level, padded to one shape. The query heads that share a key head count as more queries."""
 
-    rows: Tensor  # [blocks, rows]
+    queries: Tensor  # [blocks, rows * query heads a key head, key heads], of indices into rows * heads
     slots: Tensor  # [blocks, keys]
-    mask: Tensor  # [blocks, 1, rows * query heads a key head (or 1), keys]
+    mask: Tensor  # [blocks, 1, as `queries` (or 1), keys]
 
 
 class DecodeAttention:
@@ -42,29 +44,27 @@ class DecodeAttention:
         self._paths = forest.sequences
         self._lengths = np.array([len(path) for path in self._paths])
         self._blocks = sorted(self._cut(forest))
-        self._plans: dict[tuple[int | None, int], tuple[list[Batch], Tensor]] = {}
+        self._plans: dict[tuple[int | None, int, int], tuple[list[Batch], Tensor]] = {}
 
     def __call__(self, query: Tensor, pool: Tensor, scoring: Scoring) -> Tensor:
         """`query` is [rows, heads, dim]; `pool` is [slots, key heads, key dim + value dim]."""
-        count, heads, dim = query.shape
-        key_heads = pool.shape[1]
-        kind = (scoring.window, heads // key_heads)
+        (count, heads, dim), key_heads = query.shape, pool.shape[1]
+        kind = (scoring.window, heads, key_heads)
         if kind not in self._plans:
-            self._plans[kind] = self._plan(*kind, query)
+            self._plans[kind] = self._plan(*kind, query.device)
         batches, sources = self._plans[kind]
-        query = query.reshape(count, key_heads, -1, dim)
+        query, table = query.reshape(-1, dim).float(), pool.flatten(1)
         outputs, logsumexps = [], []
-        for rows, slots, mask in batches:
-            cached = pool.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
-            folded = query[rows].transpose(1, 2).flatten(2, 3)
+        for queries, slots, mask in batches:
+            cached = torch.embedding(table, slots).float().view(*slots.shape, key_heads, -1).transpose(1, 2)
+            folded = torch.embedding(query, queries).transpose(1, 2)
             output, logsumexp = kernels.attend(folded, cached[..., :dim], cached[..., dim:], scoring, mask)
-            outputs.append(output.unflatten(2, (rows.shape[1], -1)).transpose(1, 2).reshape(rows.numel(), heads, -1))
-            logsumexps.append(logsumexp.unflatten(2, (rows.shape[1], -1)).transpose(1, 2).reshape(rows.numel(), heads))
-        if len(batches) == 1:
-            return outputs[0][sources[0]].to(query.dtype)
-        logsumexps.append(logsumexps[0].new_full((1, heads), -torch.inf))  # for rows with no block on a level
-        weights = torch.cat(logsumexps)[sources].softmax(0)
-        return (torch.cat(outputs)[sources] * weights[..., None]).sum(0).to(query.dtype)
+            outputs.append(output.transpose(1, 2).flatten(0, 2))
+            logsumexps.append(logsumexp.transpose(1, 2).flatten())
+        # The last entry stands for a level on which a row has no block.
+        weights = torch.cat([*logsumexps, query.new_full((1,), -torch.inf)]).take(sources).softmax(-1)
+        merged = embedding_bag(sources.clamp(min=0), torch.cat(outputs), per_sample_weights=weights, mode="sum")
+        return merged.view(count, heads, -1).to(pool.dtype)
 
     def _cut(self, forest: Forest) -> Iterator[Block]:
         covered, levels = np.zeros_like(self._lengths), np.ones_like(self._lengths)
@@ -77,28 +77,27 @@ class DecodeAttention:
         for row, length in enumerate(self._lengths):
             yield Block(0, row, row + 1, covered[row], length)
 
-    def _plan(self, window: int | None, group: int, like: Tensor) -> tuple[list[Batch], Tensor]:
-        """The batches, and [levels, rows] of where each row's results lie among theirs (-1 for none)."""
-        sources = np.full((self._blocks[-1].level + 1, len(self._paths)), -1)
+    def _plan(self, window: int | None, heads: int, key_heads: int, device: torch.device) -> tuple[list[Batch], Tensor]:
+        """The batches, and [rows * heads, levels] of where each head's results lie among theirs (-1 for none)."""
+        group, tensor = heads // key_heads, functools.partial(torch.as_tensor, device=device)
+        folded_heads = np.arange(heads).reshape(key_heads, group).T
+        sources = np.full((len(self._paths) * heads, self._blocks[-1].level + 1), -1)
         batches, done = [], 0
         for blocks in self._similar(window):
             level, first, end, start, stop = (np.array(column)[:, None] for column in zip(*blocks, strict=True))
             rows, positions = first + np.arange((end - first).max()), start + np.arange((stop - start).max())
-            real = rows < end
-            sources[level[0, 0], rows[real]] = done + np.flatnonzero(real)
-            done += rows.size
+            real = np.flatnonzero((rows < end).repeat(heads))
             rows, visible = np.minimum(rows, end - 1), (positions < stop)[:, None]
+            queries = (rows[..., None, None] * heads + folded_heads).reshape(len(blocks), -1, key_heads)
+            sources[queries.flat[real], level[0, 0]] = done + real
+            done += queries.size
             if window is not None:
                 visible = (visible & (positions[:, None] >= self._lengths[rows, None] - window)).repeat(group, axis=1)
             # Padding repeats a real slot, since an unwritten one could hold NaN.
-            slots = np.stack(
-                [self._paths[b.first][at] for b, at in zip(blocks, np.minimum(positions, stop - 1), strict=True)]
-            )
-            mask = kernels.additive_mask(torch.as_tensor(visible[:, None], device=like.device), like.dtype)
-            batches.append(
-                Batch(torch.as_tensor(rows, device=like.device), torch.as_tensor(slots, device=like.device), mask)
-            )
-        return batches, torch.as_tensor(sources, device=like.device)
+            positions = np.minimum(positions, stop - 1)
+            slots = np.stack([self._paths[block.first][at] for block, at in zip(blocks, positions, strict=True)])
+            batches.append(Batch(tensor(queries), tensor(slots), kernels.additive_mask(tensor(visible[:, None]))))
+        return batches, tensor(sources)
 
     def _similar(self, window: int | None) -> Iterator[list[Block]]:
         """Batches in which padding costs less than a call."""

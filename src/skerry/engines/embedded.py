@@ -57,7 +57,7 @@ class EmbeddedEngine:
     async def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         async with self._turnstile:
             for name, tensor in weights:
-                await self._call("write", name, tensor if self.colocated else tensor.cpu())
+                await self._call("write", name, tensor if self.colocated else tensor.cpu(), self.colocated)
             await self._call("restart", version)
         self._yielded = False
         self._wake()

@@ -32,7 +32,7 @@ def sample(logits: Tensor, generations: Sequence[Generation]) -> list[tuple[int,
     for row, generation in enumerate(generations):
         sampling = generation.request.sampling
         alike[sampling.temperature, sampling.top_k, sampling.top_p, sampling.repetition_penalty].append(row)
-    drawn = {}
+    drawn: dict[int, tuple[int, float]] = {}
     for rows in alike.values():
         chosen = _draw(logits if len(alike) == 1 else logits[rows], [generations[row] for row in rows])
         drawn.update(zip(rows, chosen, strict=True))

@@ -90,7 +90,7 @@ class _ChunkedHead(torch.autograd.Function):
             logsumexps.append(peak + total.log())
             means.append(peak + logits.mul_(odds).sum(-1) / total)
             if transform.cap is None and chunk.ids.stop * len(hidden) <= KEPT_LOGITS:
-                ctx.kept[chunk.ids.start] = odds, peak
+                ctx.kept[chunk.ids.start] = odds.to(hidden.dtype), peak
         by_chunk = torch.stack(logsumexps)
         logsumexp = by_chunk.logsumexp(0)
         entropy = (by_chunk.softmax(0) * (logsumexp - torch.stack(means))).sum(0)[rows]
@@ -105,7 +105,9 @@ class _ChunkedHead(torch.autograd.Function):
         grad = grad * (ctx.transform.scale / ctx.temperature)
         grad_logsumexp = torch.zeros_like(logsumexp).index_add_(0, rows, -grad)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        # Straight into the accumulated gradient if there is one: this is the model's largest matrix.
+        in_place = ctx.needs_input_grad[1] and weight.is_leaf and weight.grad is not None
+        grad_weight = weight.grad if in_place else torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight, targets):
             if chunk.ids.start in ctx.kept:
@@ -114,7 +116,7 @@ class _ChunkedHead(torch.autograd.Function):
                 logits = ctx.transform.apply_(chunk.raw(hidden, weight, bias), ctx.temperature)
                 peak, slope = logsumexp, ctx.transform.slope(logits, ctx.temperature)
                 odds = logits.sub_(peak[:, None]).clamp_(min=LOG_PROB_FLOOR).exp_()
-            grad_raw = odds.mul_((grad_logsumexp * (peak - logsumexp).exp())[:, None])
+            grad_raw = odds.float().mul_((grad_logsumexp * (peak - logsumexp).exp())[:, None])
             grad_raw.index_put_((rows, chunk.columns), grad * chunk.inside, accumulate=True)
             if slope is not None:
                 grad_raw *= slope
@@ -123,5 +125,5 @@ class _ChunkedHead(torch.autograd.Function):
             grad_raw = grad_raw.to(hidden.dtype)
             grad_hidden += grad_raw @ weight[chunk.ids].to(hidden.dtype)
             if grad_weight is not None:
-                grad_weight[chunk.ids] = grad_raw.T @ hidden
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+                grad_weight[chunk.ids].add_(grad_raw.T @ hidden)
+        return grad_hidden, None if in_place else grad_weight, grad_bias, None, None, None, None

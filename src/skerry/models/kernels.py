@@ -1,7 +1,8 @@
 """Attention of one block of queries on one block of keys.
 
 The forward returns the log-sum-exp of the scores too, which is what lets blocks be merged exactly.
-Queries are [batch, heads, queries, dim]; keys and values may have fewer heads.
+Queries are [batch, heads, queries, dim]; keys and values may have fewer heads. The work is done in fp32, in which
+torch's CPU kernel is up to twice as fast as in bf16.
 """
 
 from typing import NamedTuple
@@ -21,8 +22,8 @@ class Scoring(NamedTuple):
     softcap: float | None = None
 
 
-def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, HIDDEN)
+def additive_mask(visible: Tensor) -> Tensor:
+    return torch.zeros_like(visible, dtype=torch.float32).masked_fill_(~visible, HIDDEN)
 
 
 def is_fused(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
@@ -34,12 +35,13 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None, causal: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Output and log-sum-exp. `causal`, for the fused kernel alone, lets query i see keys 0 to i."""
+    query, key, value = query.float(), key.float(), value.float()
     if is_fused(query, value, scoring):
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, is_causal=causal, attn_mask=mask, scale=scoring.scale
         )
     scores, _ = _scores(query, key, scoring, mask)
-    output = _fold(scores.softmax(-1), key) @ value.float()
+    output = _fold(scores.softmax(-1), key) @ value
     return output.reshape(*query.shape[:-1], -1), scores.logsumexp(-1)
 
 
@@ -55,18 +57,18 @@ def attend_backward(
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """This block's share of the gradients, given the output and log-sum-exp merged over all blocks."""
+    grad, query, key, value, output = (tensor.float() for tensor in (grad, query, key, value, output))
     if is_fused(query, value, scoring):
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad, query, key, value, output, logsumexp, 0.0, causal, attn_mask=mask, scale=scoring.scale
         )
     scores, slope = _scores(query, key, scoring, mask)
     weights = (scores - logsumexp[..., None]).exp_()
-    grad = grad.float()
-    grad_weights = (_fold(grad, key) @ value.float().mT).reshape(weights.shape)
+    grad_weights = (_fold(grad, key) @ value.mT).reshape(weights.shape)
     grad_scores = _fold(weights * (grad_weights - (grad * output).sum(-1, keepdim=True)) * slope, key)
     return (
-        (grad_scores @ key.float()).reshape(query.shape),
-        grad_scores.mT @ _fold(query.float(), key),
+        (grad_scores @ key).reshape(query.shape),
+        grad_scores.mT @ _fold(query, key),
         _fold(weights, key).mT @ _fold(grad, key),
     )
 
@@ -78,7 +80,7 @@ def _fold(per_head: Tensor, key: Tensor) -> Tensor:
 
 def _scores(query: Tensor, key: Tensor, scoring: Scoring, mask: Tensor | None) -> tuple[Tensor, Tensor | float]:
     """Scores, and their derivative by the dot product."""
-    scores = (_fold(query.float(), key) @ key.float().mT).reshape(*query.shape[:-1], -1) * scoring.scale
+    scores = (_fold(query, key) @ key.mT).reshape(*query.shape[:-1], -1) * scoring.scale
     slope: Tensor | float = scoring.scale
     if scoring.softcap is not None:
         squashed = torch.tanh(scores / scoring.softcap)

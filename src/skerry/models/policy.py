@@ -17,7 +17,7 @@ from skerry.models.head import chunked_logprobs
 from skerry.models.loading import ModelSpec, load_model
 from skerry.models.projections import FusedProjection
 from skerry.models.tree_attention import TreeAttention
-from skerry.runtime.allocator import keep_freed_memory
+from skerry.runtime.allocator import tune_memory
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Policy(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         if spec.device == "cpu":
-            keep_freed_memory()
+            tune_memory()
         self.model = load_model(spec)
         self.device = torch.device(spec.device)
         self.dtype = torch.bfloat16 if spec.precision == "bf16" else torch.float32
@@ -117,12 +117,23 @@ class Policy(nn.Module):
         if self._transform is not None:
             self._fused.append(FusedProjection([head]))
             head.forward = self._fused[-1].linear
+        self._packed = {id(linear.weight) for fused in self._fused if fused.packs for linear in fused.linears}
         return self
 
+    def write(self, name: str, tensor: Tensor, lent: bool) -> None:
+        """Replace one of a frozen policy's weights. A `lent` tensor is one that its owner keeps in memory anyway."""
+        parameter = self.model.get_parameter(name)
+        if parameter.shape != tensor.shape:
+            raise ValueError(f"{name} has shape {list(parameter.shape)}, not {list(tensor.shape)}")
+        # A matrix that is used only in its packed form needs no other copy in the compute type.
+        parameter.data = tensor if lent and id(parameter) in self._packed else tensor.to(parameter)
+        self.forget()
+
     def forget(self) -> None:
-        """Free what a frozen policy has derived from its weights. It must be called when they change."""
+        """Free what a frozen policy has derived from its weights."""
         for projection in self._fused:
             projection.forget()
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        # Each weight is used once a forward, so a cache of their casts would only hold memory.
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)

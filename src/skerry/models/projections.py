@@ -54,8 +54,8 @@ class FusedProjection(Projection):
         self._widths = [linear.out_features for linear in linears]
         weight = linears[0].weight
         self._dtype = weight.dtype
-        self._packs = weight.is_cpu and torch.backends.mkldnn.is_available()
-        self._packs = self._packs and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        self.packs = weight.is_cpu and torch.backends.mkldnn.is_available()
+        self.packs = self.packs and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
         self._fused: tuple[Tensor, Tensor | None] | None = None
 
     def forget(self) -> None:
@@ -64,7 +64,7 @@ class FusedProjection(Projection):
 
     def linear(self, x: Tensor) -> Tensor:
         self._fused = self._fused or self._fuse()
-        if self._packs:
+        if self.packs:
             return torch.ops.mkldnn._linear_pointwise(x.to(self._dtype), *self._fused, "none", [], "")
         return nn.functional.linear(x.to(self._dtype), *self._fused)
 
@@ -75,9 +75,9 @@ class FusedProjection(Projection):
         weights = [linear.weight for linear in self.linears]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         bias = None if self.linears[0].bias is None else torch.cat([linear.bias for linear in self.linears])
-        if self._packs:
+        if self.packs:
             # oneDNN's blocked layout: with few rows it is up to twice as fast as a plain product.
-            return torch.ops.mkldnn._reorder_linear_weight(weight, 32), bias
+            return torch.ops.mkldnn._reorder_linear_weight(weight.to(self._dtype), 32), bias
         for parameter, view in zip(weights, weight.split(self._widths), strict=True):
             parameter.data = view  # so that a GPU does not hold the matrix twice
         return weight, bias

@@ -86,7 +86,7 @@ class TreeAttention:
             if visible.all():
                 tiles.append(Tile(queries, keys))
             elif visible.any():
-                mask = kernels.additive_mask(torch.from_numpy(visible).to(like.device), like.dtype)
+                mask = kernels.additive_mask(torch.from_numpy(visible).to(like.device))
                 tiles.append(Tile(queries, keys, mask))
         return tiles
 
@@ -106,7 +106,7 @@ class _TiledAttention(torch.autograd.Function):
                 _block(query, queries), _block(key, keys), _block(value, keys), scoring, mask, causal
             )
             so_far = _block(logsumexp, queries)
-            _block(output, queries).lerp_(part.float(), torch.sigmoid(part_logsumexp - so_far)[..., None])
+            _block(output, queries).lerp_(part, torch.sigmoid(part_logsumexp - so_far)[..., None])
             so_far.copy_(torch.logaddexp(so_far, part_logsumexp))
         output = output.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, logsumexp)

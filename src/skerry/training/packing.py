@@ -14,7 +14,7 @@ from skerry.algorithms.losses import Terms
 from skerry.models.forest import Forest, Ints, shared_lengths, tree_order
 from skerry.models.policy import Packed, Policy
 
-DEFAULT_ROOM = {"cpu": 1024, "cuda": 8192}
+DEFAULT_ROOM = {"cpu": 896, "cuda": 8192}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ def pack(episodes: Sequence[Weighted], policy: Policy, budget: int | None) -> li
         longest = max(map(len, sequences))
         budget = longest + max(DEFAULT_ROOM[policy.device.type], longest // 2)
     cuts = _cuts(sequences, budget) if policy.shares else range(len(strands) + 1)
-    return [_micro_batch(strands[start:stop], policy) for start, stop in pairwise(cuts)]
+    micro_batches = [_micro_batch(strands[start:stop], policy) for start, stop in pairwise(cuts)]
+    # Largest first: the others then fit in the blocks that it frees, and running out of memory shows at once.
+    return sorted(micro_batches, key=lambda micro: -micro.packed.forest.offsets[-1])
 
 
 def _strands(weighted: Weighted, rope_switch: int | None) -> Iterator[Strand]:

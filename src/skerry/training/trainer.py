@@ -1,6 +1,7 @@
 """One training step: pack, score, take the loss, update."""
 
 import dataclasses
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -34,6 +35,8 @@ class Trainer:
     ) -> None:
         self._budget, self._algorithm, self._temperature = config.micro_batch_tokens, algorithm, temperature
         self.policy = Policy(dataclasses.replace(spec, name=str(checkpoint)) if checkpoint else spec)
+        # A micro-batch touches few of its rows, so a dense gradient would be nearly all zeros.
+        self.policy.model.get_input_embeddings().sparse = True
         if config.activation_checkpointing:
             self.policy.checkpoint_activations()
         self._reference = Policy(spec).requires_grad_(False) if algorithm.kl_loss_coef else None
@@ -44,8 +47,8 @@ class Trainer:
 
     def step(self, batch: Batch, lr: float, check: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """Train, and report sums and counts. `check` may raise, to give up while the weights are still unchanged."""
-        updates = [micro for episodes in batch if (micro := pack(episodes, self.policy, self._budget))]
-        everything = [micro for update in updates for micro in update]
+        updates = [update for episodes in batch if (update := pack(episodes, self.policy, self._budget))]
+        everything = list(itertools.chain(*updates))
         for micro in everything[len(updates[0]) :] if updates else ():
             micro.terms.old_logprobs = self._score(self.policy, micro, check)
         for micro in everything if self._reference else ():
