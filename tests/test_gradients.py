@@ -101,7 +101,7 @@ def scored(trainer, groups):
     """Each trained token's log-prob, by its episode's advantage."""
     (episodes,) = weigh(groups, AlgorithmConfig())
     found = {}
-    for micro in pack(episodes, trainer.policy, None):
+    for micro in sorted(pack(episodes, trainer.policy, None), key=lambda micro: micro.packed.parents[0]):
         logprobs = trainer.policy(micro.packed, 1.0).logprobs
         for advantage, logprob in zip(micro.terms.advantages.tolist(), logprobs.tolist(), strict=True):
             found.setdefault(advantage > 0, []).append(logprob)
