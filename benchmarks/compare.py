@@ -68,11 +68,11 @@ def main() -> None:
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K: its hub id, or a folder with train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=MAX_NEW_TOKENS, default=list(MAX_NEW_TOKENS))
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=["skerry", "trl-vllm"])
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
-    parser.add_argument("--trl-micro-batch", type=int, default=4, help="sequences in one of TRL's forwards")
+    parser.add_argument("--trl-micro-batch", type=int, default=2, help="sequences in one of TRL's forwards")
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has TRL and vLLM")
     options = parser.parse_args()
     if options.steps < 2:

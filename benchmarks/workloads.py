@@ -24,7 +24,7 @@ class Job:
     group_size: int = 8
     lr: float = 1e-6
     trl_vllm: bool = False
-    trl_micro_batch: int = 4
+    trl_micro_batch: int = 2
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))

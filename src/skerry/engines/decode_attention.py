@@ -16,6 +16,7 @@ from skerry.models.kernels import Scoring
 
 CALL_COST = 512  # a kernel call costs about as much as reading this many keys
 WORTH_SHARING = 256  # key reads that a shared block must save
+SHORTEST_SHARED = 40  # a shorter block is cheaper to read again than a level of its own
 MOST_KEYS = 2**15  # in one gather
 
 
@@ -70,7 +71,8 @@ class DecodeAttention:
         covered, levels = np.zeros_like(self._lengths), np.ones_like(self._lengths)
         for first, end, _, stop in forest.segments():
             stop = min(stop, self._lengths[first] - 1)  # every row keeps a block of its own
-            if (end - first - 1) * (stop - covered[first]) >= WORTH_SHARING:
+            length = stop - covered[first]
+            if length >= SHORTEST_SHARED and (end - first - 1) * length >= WORTH_SHARING:
                 yield Block(levels[first], first, end, covered[first], stop)
                 covered[first:end] = stop
                 levels[first:end] += 1

@@ -22,6 +22,11 @@ class PrefixCache:
     def room(self) -> int:
         return self.capacity - len(self._key_of) + len(self._idle)
 
+    @property
+    def extent(self) -> int:
+        """Every slot that was ever given out lies below this."""
+        return len(self._key_of)
+
     def follow(self, path: "array[int]", tokens: Sequence[int]) -> None:
         """Extend `path` along `tokens` as far as they are cached."""
         while len(path) < len(tokens):

@@ -24,7 +24,7 @@ class SharedRunner:
     def clear(self) -> None:
         self._cache = PrefixCache(self._capacity)
         self._paths: dict[Generation, array[int]] = {}  # oldest first
-        self._pools: list[Tensor] = []  # one a layer, made at its first use
+        self._pools: list[Tensor] = []  # one a layer; they grow with use, so an idle cache takes no memory
 
     def release(self, generation: Generation) -> None:
         if generation in self._paths:
@@ -34,7 +34,7 @@ class SharedRunner:
         """Run one forward. Returns the generations that are ready for a new token, and their logits."""
         token_of, prefilling = self._schedule(generations)
         ready = [generation for generation, path in self._paths.items() if len(path) == len(generation.tokens)]
-        step = _Step(self._policy, self._pools, self._capacity)
+        step = _Step(self._policy, self._pools, min(self._capacity, 2 ** self._cache.extent.bit_length()))
         row_of: dict[int, int] = {}
         if prefilling:
             row_of |= step.prefill(self._forest(prefilling), list(token_of))
@@ -83,8 +83,8 @@ class SharedRunner:
 class _Step:
     """The attention of one forward. Its rows are the tokens to prefill, then those to decode."""
 
-    def __init__(self, policy: Policy, pools: list[Tensor], capacity: int) -> None:
-        self._policy, self._pools, self._capacity = policy, pools, capacity
+    def __init__(self, policy: Policy, pools: list[Tensor], slots: int) -> None:
+        self._policy, self._pools, self._slots = policy, pools, slots
         self._prefill: TreeAttention | None = None
         self._decode: DecodeAttention | None = None
         self._written = policy.tensor(np.empty(0, np.int64))
@@ -111,7 +111,10 @@ class _Step:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         entries = torch.cat([key, value], -1)
         if self._layer == len(self._pools):
-            self._pools.append(entries.new_empty(self._capacity, *entries.shape[1:]))
+            self._pools.append(entries[:0])
+        if len(before := self._pools[self._layer]) < self._slots:
+            self._pools[self._layer] = entries.new_empty(self._slots, *entries.shape[1:])
+            self._pools[self._layer][: len(before)] = before
         pool = self._pools[self._layer].index_copy_(0, self._written, entries)
         self._layer += 1
         outputs, split, dim = [], 0, key.shape[-1]
