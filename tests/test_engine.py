@@ -101,7 +101,6 @@ def test_logprobs_are_right_under_any_schedule_and_cache_size(
 ):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decode_attention, "WORTH_SHARING", worth_sharing)
-        patch.setattr(decode_attention, "SHORTEST_SHARED", 1)
         patch.setattr(decode_attention, "CALL_COST", call_cost)
         if not fused:
             patch.setattr(kernels, "is_fused", lambda *_: False)

@@ -10,7 +10,7 @@ from skerry.config import EngineConfig
 from skerry.engines.own_runner import OwnRunner
 from skerry.engines.protocol import Request
 from skerry.engines.sampling import Generation, sample
-from skerry.engines.shared_runner import SharedRunner
+from skerry.engines.shared_runner import SharedRunner, key_dtype
 from skerry.models.loading import ModelSpec
 from skerry.models.policy import Policy
 from skerry.records import Turn
@@ -96,7 +96,7 @@ def _default_capacity(policy: Policy) -> int:
     heads = getattr(config, "num_attention_heads", 1)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
-    token_bytes = 2 * config.num_hidden_layers * key_heads * head_dim * policy.dtype.itemsize
+    token_bytes = config.num_hidden_layers * key_heads * head_dim * (key_dtype(policy).itemsize + policy.dtype.itemsize)
     if policy.device.type == "cpu":
         budget = CPU_CACHE_BYTES
     else:

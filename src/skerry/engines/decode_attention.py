@@ -1,6 +1,7 @@
 """Attention of each sequence's last token on its cached keys. A common prefix is read once for all who share it."""
 
 import functools
+import warnings
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -14,9 +15,8 @@ from skerry.models import kernels
 from skerry.models.forest import Forest
 from skerry.models.kernels import Scoring
 
-CALL_COST = 512  # a kernel call costs about as much as reading this many keys
-WORTH_SHARING = 256  # key reads that a shared block must save
-SHORTEST_SHARED = 40  # a shorter block is cheaper to read again than a level of its own
+CALL_COST = 1024  # a kernel call costs about as much as reading this many keys
+WORTH_SHARING = 2048  # key reads that a shared block must save
 MOST_KEYS = 2**15  # in one gather
 
 
@@ -30,12 +30,49 @@ class Block(NamedTuple):
     stop: int
 
 
-class Batch(NamedTuple):
+class Pool(NamedTuple):
+    """One layer's cache, as [slots, key heads, dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Gathered:
     """Blocks of one level, padded to one shape. The query heads that share a key head count as more queries."""
 
-    queries: Tensor  # [blocks, rows * query heads a key head, key heads], of indices into rows * heads
-    slots: Tensor  # [blocks, keys]
-    mask: Tensor  # [blocks, 1, as `queries` (or 1), keys]
+    def __init__(self, queries: Tensor, slots: Tensor, mask: Tensor) -> None:
+        self.queries = queries  # [blocks, rows * query heads a key head, key heads], of indices into rows * heads
+        self._slots = slots  # [blocks, keys]
+        self._mask = mask  # [blocks, 1, as `queries` (or 1), keys]
+
+    def attend(self, query: Tensor, pool: Pool, scoring: Scoring, merged: bool) -> tuple[Tensor, Tensor | None]:
+        """An output for each of `queries`, and if it is to be `merged`, its log-sum-exp."""
+        key, value = (
+            torch.embedding(part.flatten(1), self._slots).unflatten(2, part.shape[1:]).transpose(1, 2) for part in pool
+        )
+        output, logsumexp = kernels.attend(query.transpose(1, 2), key, value, scoring, self._mask)
+        return output.transpose(1, 2).flatten(0, 2), logsumexp.transpose(1, 2).flatten()
+
+
+class InPlace(Gathered):
+    """For blocks of one row on a CPU: sparse products read the cache where it lies, in half the time of a gather."""
+
+    def __init__(self, queries: Tensor, slots: Tensor, mask: Tensor, pool: Pool) -> None:
+        self.queries, self._width = queries, slots.shape[1]
+        shape, key_heads = (*queries.shape, self._width), queries.shape[2]
+        self._reads = (slots[:, None, None] * key_heads + torch.arange(key_heads)[:, None]).expand(shape).flatten()
+        self._starts = torch.arange(queries.numel() + 1) * self._width
+        biases, size = mask.transpose(1, 2).expand(shape).flatten(), (queries.numel(), len(pool.keys) * key_heads)
+        with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+            self._pattern = torch.sparse_csr_tensor(self._starts, self._reads, biases, size, check_invariants=False)
+
+    def attend(self, query: Tensor, pool: Pool, scoring: Scoring, merged: bool) -> tuple[Tensor, Tensor | None]:
+        keys, values = (part.flatten(0, 1) for part in pool)
+        scores = torch.sparse.sampled_addmm(self._pattern, query.flatten(0, 2), keys.T, alpha=scoring.scale)
+        scores = scores.values().view(-1, self._width)
+        weights = scores.softmax(-1).to(values.dtype).flatten()
+        output = torch.embedding_bag(values, self._reads, self._starts[:-1], per_sample_weights=weights)[0]
+        return output, scores.logsumexp(-1) if merged else None
 
 
 class DecodeAttention:
@@ -45,43 +82,42 @@ class DecodeAttention:
         self._paths = forest.sequences
         self._lengths = np.array([len(path) for path in self._paths])
         self._blocks = sorted(self._cut(forest))
-        self._plans: dict[tuple[int | None, int, int], tuple[list[Batch], Tensor]] = {}
+        self._plans: dict[tuple[object, ...], tuple[list[Gathered], Tensor]] = {}
 
-    def __call__(self, query: Tensor, pool: Tensor, scoring: Scoring) -> Tensor:
-        """`query` is [rows, heads, dim]; `pool` is [slots, key heads, key dim + value dim]."""
-        (count, heads, dim), key_heads = query.shape, pool.shape[1]
-        kind = (scoring.window, heads, key_heads)
+    def __call__(self, query: Tensor, pool: Pool, scoring: Scoring) -> Tensor:
+        """`query` is [rows, heads, dim]."""
+        (count, heads, dim), in_place = query.shape, kernels.is_fused(query, pool.values, scoring)
+        kind = (scoring.window, heads, pool.keys.shape, in_place)
         if kind not in self._plans:
-            self._plans[kind] = self._plan(*kind, query.device)
+            self._plans[kind] = self._plan(scoring.window, heads, pool, in_place)
         batches, sources = self._plans[kind]
-        query, table = query.reshape(-1, dim).float(), pool.flatten(1)
-        outputs, logsumexps = [], []
-        for queries, slots, mask in batches:
-            cached = torch.embedding(table, slots).float().view(*slots.shape, key_heads, -1).transpose(1, 2)
-            folded = torch.embedding(query, queries).transpose(1, 2)
-            output, logsumexp = kernels.attend(folded, cached[..., :dim], cached[..., dim:], scoring, mask)
-            outputs.append(output.transpose(1, 2).flatten(0, 2))
-            logsumexps.append(logsumexp.transpose(1, 2).flatten())
-        # The last entry stands for a level on which a row has no block.
-        weights = torch.cat([*logsumexps, query.new_full((1,), -torch.inf)]).take(sources).softmax(-1)
-        merged = embedding_bag(sources.clamp(min=0), torch.cat(outputs), per_sample_weights=weights, mode="sum")
-        return merged.view(count, heads, -1).to(pool.dtype)
+        query, merged = query.reshape(-1, dim).float(), sources.shape[1] > 1
+        parts = [batch.attend(torch.embedding(query, batch.queries), pool, scoring, merged) for batch in batches]
+        outputs = parts[0][0] if len(parts) == 1 else torch.cat([output for output, _ in parts])
+        if merged:
+            # The last entry stands for a level on which a row has no block.
+            logsumexps = [*(part for _, part in parts if part is not None), query.new_full((1,), -torch.inf)]
+            weights = torch.cat(logsumexps).take(sources).softmax(-1)
+            outputs = embedding_bag(sources.clamp(min=0), outputs.float(), per_sample_weights=weights, mode="sum")
+        else:
+            outputs = torch.embedding(outputs, sources)
+        return outputs.view(count, heads, -1).to(pool.values.dtype)
 
     def _cut(self, forest: Forest) -> Iterator[Block]:
         covered, levels = np.zeros_like(self._lengths), np.ones_like(self._lengths)
         for first, end, _, stop in forest.segments():
             stop = min(stop, self._lengths[first] - 1)  # every row keeps a block of its own
-            length = stop - covered[first]
-            if length >= SHORTEST_SHARED and (end - first - 1) * length >= WORTH_SHARING:
+            if (end - first - 1) * (stop - covered[first]) >= WORTH_SHARING:
                 yield Block(levels[first], first, end, covered[first], stop)
                 covered[first:end] = stop
                 levels[first:end] += 1
         for row, length in enumerate(self._lengths):
             yield Block(0, row, row + 1, covered[row], length)
 
-    def _plan(self, window: int | None, heads: int, key_heads: int, device: torch.device) -> tuple[list[Batch], Tensor]:
+    def _plan(self, window: int | None, heads: int, pool: Pool, in_place: bool) -> tuple[list[Gathered], Tensor]:
         """The batches, and [rows * heads, levels] of where each head's results lie among theirs (-1 for none)."""
-        group, tensor = heads // key_heads, functools.partial(torch.as_tensor, device=device)
+        key_heads = pool.keys.shape[1]
+        group, tensor = heads // key_heads, functools.partial(torch.as_tensor, device=pool.keys.device)
         folded_heads = np.arange(heads).reshape(key_heads, group).T
         sources = np.full((len(self._paths) * heads, self._blocks[-1].level + 1), -1)
         batches, done = [], 0
@@ -98,7 +134,8 @@ class DecodeAttention:
             # Padding repeats a real slot, since an unwritten one could hold NaN.
             positions = np.minimum(positions, stop - 1)
             slots = np.stack([self._paths[block.first][at] for block, at in zip(blocks, positions, strict=True)])
-            batches.append(Batch(tensor(queries), tensor(slots), kernels.additive_mask(tensor(visible[:, None]))))
+            layout = (tensor(queries), tensor(slots), kernels.additive_mask(tensor(visible[:, None])))
+            batches.append(InPlace(*layout, pool) if in_place and not level[0, 0] else Gathered(*layout))
         return batches, tensor(sources)
 
     def _similar(self, window: int | None) -> Iterator[list[Block]]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skerry.engines.decode_attention import DecodeAttention
+from skerry.engines.decode_attention import DecodeAttention, Pool
 from skerry.engines.prefix_cache import PrefixCache
 from skerry.engines.sampling import Generation
 from skerry.models.forest import Forest, Ints, tree_order
@@ -24,7 +24,7 @@ class SharedRunner:
     def clear(self) -> None:
         self._cache = PrefixCache(self._capacity)
         self._paths: dict[Generation, array[int]] = {}  # oldest first
-        self._pools: list[Tensor] = []  # one a layer; they grow with use, so an idle cache takes no memory
+        self._pools: list[Pool] = []  # one a layer; they grow with use, so an idle cache takes no memory
 
     def release(self, generation: Generation) -> None:
         if generation in self._paths:
@@ -83,7 +83,7 @@ class SharedRunner:
 class _Step:
     """The attention of one forward. Its rows are the tokens to prefill, then those to decode."""
 
-    def __init__(self, policy: Policy, pools: list[Tensor], slots: int) -> None:
+    def __init__(self, policy: Policy, pools: list[Pool], slots: int) -> None:
         self._policy, self._pools, self._slots = policy, pools, slots
         self._prefill: TreeAttention | None = None
         self._decode: DecodeAttention | None = None
@@ -109,18 +109,28 @@ class _Step:
         return row_of
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        entries = torch.cat([key, value], -1)
         if self._layer == len(self._pools):
-            self._pools.append(entries[:0])
-        if len(before := self._pools[self._layer]) < self._slots:
-            self._pools[self._layer] = entries.new_empty(self._slots, *entries.shape[1:])
-            self._pools[self._layer][: len(before)] = before
-        pool = self._pools[self._layer].index_copy_(0, self._written, entries)
+            self._pools.append(Pool(key[:0].to(key_dtype(self._policy)), value[:0]))
+        if len((pool := self._pools[self._layer]).keys) < self._slots:
+            pool = self._pools[self._layer] = Pool(*(_grown(part, self._slots) for part in pool))
+        pool.keys.index_copy_(0, self._written, key.to(pool.keys.dtype))
+        pool.values.index_copy_(0, self._written, value)
         self._layer += 1
-        outputs, split, dim = [], 0, key.shape[-1]
+        outputs, split = [], 0
         if self._prefill is not None:
-            cached, split = pool.index_select(0, self._prefill_reads), len(self._prefill.positions)
-            outputs.append(self._prefill(query[:split], cached[..., :dim], cached[..., dim:], scoring))
+            cached, split = [part.index_select(0, self._prefill_reads) for part in pool], len(self._prefill.positions)
+            outputs.append(self._prefill(query[:split], cached[0], cached[1], scoring))
         if self._decode is not None:
             outputs.append(self._decode(query[split:], pool, scoring))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def key_dtype(policy: Policy) -> torch.dtype:
+    """A CPU's sparse products take only fp32."""
+    return torch.float32 if policy.device.type == "cpu" else policy.dtype
+
+
+def _grown(tensor: Tensor, rows: int) -> Tensor:
+    larger = tensor.new_empty(rows, *tensor.shape[1:])
+    larger[: len(tensor)] = tensor
+    return larger
