@@ -4,7 +4,7 @@ READY := .venv/.ready
 PEER_READY := .venv-bench/.ready
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint docs bench test-kills test-stress bench-scheduler demo-seeds
+.PHONY: demo test lint docs bench test-kills test-stress bench-scheduler bench-gateway demo-seeds
 
 # Flags for the command go in FLAGS, such as: make demo FLAGS="--seed 1 --output runs/second"
 demo: $(READY)
@@ -33,6 +33,9 @@ demo-seeds: $(READY)
 
 bench-scheduler: $(READY)
 	$(BIN)/python benchmarks/scheduler.py
+
+bench-gateway: $(READY)
+	$(BIN)/python benchmarks/gateway.py
 
 bench: $(READY) $(PEER_READY)
 	$(BIN)/python benchmarks/compare.py --peer-python .venv-bench/bin/python $(FLAGS)

@@ -52,5 +52,5 @@ def column(run, name):
 
 
 async def low_share(completion):
-    """The project's reward, without a worker process to start."""
+    """The project's reward, for runs with debug = true, which start no worker."""
     return sum(ord(letter) < 128 for letter in completion) / 8

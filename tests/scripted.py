@@ -5,10 +5,12 @@ import contextlib
 import selectors
 from pathlib import Path
 
-from skerry.agents.player import Player, SingleTurn
+from skerry.agents.agent import Agent
+from skerry.agents.player import Player
 from skerry.agents.rewards import Rewards
 from skerry.agents.session import Sampler
-from skerry.config import AgentConfig, RolloutConfig
+from skerry.config import RolloutConfig
+from skerry.config_agent import AgentConfig
 from skerry.engines.protocol import Sampling
 from skerry.records import Task, Turn
 from skerry.rollout.ledger import Ledger
@@ -68,11 +70,29 @@ async def pass_time(seconds):
 class Numbers:
     """A renderer whose text is its ids."""
 
-    def encode(self, messages):
-        return [int(word) for message in messages for word in message["content"].split()]
+    closing_token = None
 
-    def decode(self, ids):
+    def render(self, messages, tools):
+        return " ".join(message["content"] for message in messages)
+
+    def encode(self, text, *_):
+        return [int(word) for word in text.split()]
+
+    def decode(self, ids, special):
         return " ".join(map(str, ids))
+
+    def without_special(self, text):
+        return text
+
+
+class Script(Agent):
+    def __init__(self, function):
+        super().__init__()
+        self.play = lambda task, session, host: function(task, session)
+
+
+async def answer(task, session):
+    return await session.chat([{"role": "user", "content": task.prompt}])
 
 
 class ScriptedEngine:
@@ -110,8 +130,9 @@ class Bench:
     def __init__(self, folder, agent=None, reward=parity, engine=None, timeout=600.0, plan=None, **rollout):
         self.folder, self.engine = Path(folder), engine or ScriptedEngine()
         self.config = RolloutConfig(**{"groups_per_step": 2, "group_size": 2, "max_new_tokens": 2} | rollout)
-        self._agent, self._timeout, self._plan = agent or SingleTurn(), timeout, Plan(task_at, **plan or {})
-        self._rewards = Rewards(AgentConfig(reward=reward, timeout=timeout))
+        self._agent, self._plan = Script(agent or answer), Plan(task_at, **plan or {})
+        self._section = AgentConfig(reward=reward, timeout=timeout)
+        self._rewards = Rewards(self._section, local=True)
         self.listener = lambda event: None
 
     def open(self, snapshot=None):
@@ -125,10 +146,10 @@ class Bench:
         if history:
             self.ledger.restore(snapshot, history)
         config, self.engine.version = self.config, self.ledger.step
-        sampler = Sampler(self.engine, Numbers(), Sampling(config.max_new_tokens), 100)
+        sampler = Sampler(self.engine, Numbers(), None, Sampling(config.max_new_tokens), 100, 10)
         slots = asyncio.Semaphore(config.max_concurrent_episodes)
-        player = Player(self._agent, sampler, self._rewards, config.group_size, 0, self._timeout, slots)
-        self.scheduler = Scheduler(config, self._plan, player.play, self.ledger, self.halt)
+        player = Player(self._agent, sampler, self._rewards, self._section, config.group_size, 0, slots)
+        self.scheduler = Scheduler(config, self._plan, player.play, self.ledger, self.halt, cleanup_seconds=5)
 
     async def __aenter__(self):
         self.open()

@@ -78,6 +78,7 @@ def test_the_tape_is_the_golden_one(project, tmp_path, monkeypatch, request, pla
         project,
         model=model,
         steps=4,
+        debug=True,
         data={"shuffle": False},
         agent={"reward": judge},
         rollout={"group_size": 3, "max_staleness": max_staleness, "stop_ids": list(range(50))},

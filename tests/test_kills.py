@@ -83,7 +83,7 @@ def test_c1_a_slow_task_that_is_in_flight_at_a_kill_is_trained_once(project, tmp
     (tmp_path / "armed").touch()
     agent = {"reward": first_is_slow, "args": {"armed": str(tmp_path / "armed")}}
     project = changed(
-        project, agent=agent, data={"shuffle": False}, rollout={"max_staleness": 1}, checkpoint={"every": 1}
+        project, debug=True, agent=agent, data={"shuffle": False}, rollout={"max_staleness": 1}, checkpoint={"every": 1}
     )
     assert was_killed(train, project)
     assert trained_answers(project["output"]) == [1, 2]

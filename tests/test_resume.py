@@ -17,7 +17,7 @@ from skerry.errors import Interrupted
 
 @pytest.fixture
 def project(project):
-    return changed(project, agent={"reward": low_share})
+    return changed(project, agent={"reward": low_share}, debug=True)
 
 
 def saved(run):

@@ -9,15 +9,15 @@ import pytest
 
 from skerry.agents import graders
 from skerry.agents.rewards import Rewards
-from skerry.config import AgentConfig
+from skerry.config_agent import AgentConfig
 from skerry.records import Episode, Task, Turn
 
 TASK = Task(0, {"prompt": "Say it.", "answer": 27, "level": 3}, "Say it.", 27)
 
 
-def scored(completions, task=TASK, **settings):
+def scored(completions, task=TASK, local=False, **settings):
     async def main():
-        rewards = Rewards(AgentConfig(**settings))
+        rewards = Rewards(AgentConfig(**settings), local=local)
         opening = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
         episodes = [
             Episode([Turn([1], [2] * len(text), [], [], "stop")], [*opening, {"role": "assistant", "content": text}])
@@ -121,28 +121,35 @@ def test_a_function_in_trls_form_is_called_once_a_group_with_its_keywords():
         calls.append({"completions": completions} | others)
         return [1.0, None]
 
-    episodes = scored(["a", "bc"], reward=judge)
+    episodes = scored(["a", "bc"], reward=judge, local=True)
     (call,) = calls
     assert (call["completions"], call["completion_ids"]) == (["a", "bc"], [[2], [2, 2]])
     assert (call["prompts"], call["level"], call["trainer_state"].global_step) == (["Say it."] * 2, [3, 3], 0)
     assert [(episode.reward, episode.drop_reason) for episode in episodes] == [(1, None), (None, "unscored")]
 
 
-def test_trls_own_functions_work_unchanged():
-    from trl.rewards import get_soft_overlong_punishment
+def test_every_function_in_trl_rewards_works_unchanged():
+    import trl.rewards
 
-    chat = [{"role": "user", "content": "Half?"}]
-    task = Task(0, {"prompt": chat, "solution": r"$\frac{1}{2}$"}, chat)
-    parts = {
-        "right": "trl.rewards:accuracy_reward",
-        "form": "trl.rewards:think_format_reward",
-        "short": get_soft_overlong_punishment(max_completion_len=20, soft_punish_cache=5),
+    chat, texts = [{"role": "user", "content": "Half?"}], [r"<think>hm</think> \boxed{0.5}", r"\boxed{2}"]
+    args = {
+        "get_cosine_scaled_reward": {"max_len": 40},
+        "get_soft_overlong_punishment": {"max_completion_len": 20, "soft_punish_cache": 5},
     }
-    episodes = scored([r"<think>hm</think> \boxed{0.5}", r"\boxed{2}"], task, reward=parts, workers=1)
-    assert [episode.parts for episode in episodes] == [
-        {"right": 1, "form": 1, "short": -1},
-        {"right": 0, "form": 0, "short": 0},
-    ]
+    names = [name for name in trl.rewards.__all__ if callable(getattr(trl.rewards, name))]
+    parts = {name: {"fn": f"trl.rewards:{name}", "args": args.get(name, {})} for name in names}
+    parts["made in Python"] = trl.rewards.get_repetition_penalty_reward()
+    episodes = scored(texts, Task(0, {"prompt": chat, "solution": r"$\frac{1}{2}$"}, chat), reward=parts, workers=1)
+    given = {
+        "completions": [[{"role": "assistant", "content": text}] for text in texts],
+        "solution": [r"$\frac{1}{2}$"] * 2,
+    }
+    for name in names:
+        function = getattr(trl.rewards, name)
+        function = function(**args.get(name, {})) if name.startswith("get_") else function
+        expected = function(**given, completion_ids=[[2] * len(text) for text in texts])
+        assert [episode.parts[name] for episode in episodes] == expected
+    assert (len(names), [episode.parts["accuracy_reward"] for episode in episodes]) == (6, [1, 0])
 
 
 def test_a_reward_file_can_import_its_neighbours_in_workers(tmp_path):

@@ -32,7 +32,7 @@ def turns(run):
 def test_a_tiny_model_learns_and_the_export_has_learnt_it(project, device, max_staleness):
     project = changed(project, device=device, data={"eval": project["data"]["train"]}, eval={"group_size": 4})
     rollout = {"group_size": 8, "max_staleness": max_staleness}
-    run = train(project, steps=30, optimizer={"lr": 1e-2}, rollout=rollout, agent={"reward": low_share})
+    run = train(project, steps=30, optimizer={"lr": 1e-2}, rollout=rollout, agent={"reward": low_share}, debug=True)
     before, after = column(run, "eval/test")
     assert before < 0.6 < 0.85 < after
     assert skerry.evaluate(changed(project, model=str(run / "model")))["eval/test"] == after
@@ -186,6 +186,7 @@ def test_s1_a_killed_engine_ends_the_run_with_its_cause_and_its_steps_are_saved(
             engine={"placement": "partitioned"},
             rollout={"max_staleness": 1},
             agent={"reward": saboteur},
+            debug=True,
         )
     assert events(project["output"], "checkpoint_saved")[-1]["step"] == column(project["output"], "step")[-1] >= 2
     assert skerry.audit(project["output"])["balanced"]

@@ -5,13 +5,10 @@ import dataclasses
 import math
 
 import pytest
-from scripted import Bench, ScriptedEngine, now, pass_time, run
+from scripted import Bench, ScriptedEngine, answer, now, pass_time, run
 
 import skerry
-from skerry.agents.player import SingleTurn
 from skerry.errors import RunError
-
-answer = SingleTurn()
 
 
 def taking(seconds, default=1):
@@ -174,7 +171,7 @@ def test_w4_a_turn_that_spans_an_update_reaches_the_agent_whole(tmp_path):
     replies, engine = [], ScriptedEngine(lambda request: 1 if request.context[0] > 0 else 0)
 
     async def agent(task, session):
-        replies.append(await session.chat(answer.messages(task)))
+        replies.append(await answer(task, session))
 
     async def main():
         async with Bench(tmp_path, agent, engine=engine, groups_per_step=1, max_staleness=1, max_new_tokens=8) as bench:

@@ -10,10 +10,9 @@ from pathlib import Path
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from scripted import REPORT, Bench, JumpingLoop, ScriptedEngine, pass_time
+from scripted import REPORT, Bench, JumpingLoop, ScriptedEngine, answer, pass_time
 
 import skerry
-from skerry.agents.player import SingleTurn
 from skerry.errors import RunError
 from skerry.telemetry import tape
 from skerry.telemetry.books import Books
@@ -49,7 +48,7 @@ class Run(RuleBasedStateMachine):
         await pass_time(self.random.lognormvariate(0, 1.5))
         if self.random.random() < self.failures:
             await self.random.choice([asyncio.Event().wait, lambda: 1 / 0])()
-        await SingleTurn()(task, session)
+        await answer(task, session)
 
     @rule(seconds=st.sampled_from([0.1, 2, 30]))
     def time_passes(self, seconds):

@@ -60,14 +60,18 @@ UNSHARED = {
     "gpt_oss": ("gpt_oss", dict(head_dim=8, num_local_experts=4, num_experts_per_tok=2, **MIXED)),  # attention sinks
 }
 FAMILIES = SHARING | UNSHARED
+SEEING = ["idefics3", "gemma3_vision"]  # the second has bidirectional image tokens
+SEEING_CHATML = CHATML.replace(
+    "{{ m.content }}", "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
+)
 
 
-def tokenizer(template=CHATML):
+def tokenizer(template=CHATML, merges=()):
     """Id i is byte i. It adds BOS, and pads with EOS."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     vocab = {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
-    core = Tokenizer(models.BPE(vocab, []))
+    core = Tokenizer(models.BPE(vocab | {a + b: 256 + n for n, (a, b) in enumerate(merges)}, list(merges)))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(["<|bos|>", "<|end|>", "<|start|>"])
@@ -79,6 +83,8 @@ def tokenizer(template=CHATML):
 
 def save(folder, family="llama", dtype=torch.float32, template=CHATML, seed=0, edit=None, **settings):
     transformers.utils.logging.disable_progress_bar()
+    if family in SEEING:
+        return save_seeing(folder, family)
     kind, own = FAMILIES[family]
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
@@ -95,11 +101,44 @@ def save(folder, family="llama", dtype=torch.float32, template=CHATML, seed=0, e
     return str(folder)
 
 
+def save_seeing(folder, family):
+    torch.manual_seed(0)
+    words, text = tokenizer(None), COMMON | {"vocab_size": 320}
+    tower = dict(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=4
+    )
+    if family == "idefics3":
+        pictures = transformers.Idefics3ImageProcessorPil(
+            size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
+        )
+        processor = transformers.Idefics3Processor(pictures, words, image_seq_len=4, chat_template=SEEING_CHATML)
+        settings = dict(
+            text_config=text | {"model_type": "llama"}, image_token_id=processor.image_token_id, pad_token_id=EOS
+        )
+        config = transformers.Idefics3Config(vision_config=tower, initializer_range=0.15, **settings)
+    else:
+        words.add_special_tokens({"extra_special_tokens": ["<image>", "<soft>", "</image>"]})
+        words._set_model_specific_special_tokens(
+            {"boi_token": "<image>", "image_token": "<soft>", "eoi_token": "</image>"}
+        )
+        pictures = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
+        processor = transformers.Gemma3Processor(pictures, words, image_seq_length=4, chat_template=SEEING_CHATML)
+        settings = dict(text_config=text | {"head_dim": 8} | MIXED, image_token_index=words.image_token_id)
+        config = transformers.Gemma3Config(vision_config=tower, mm_tokens_per_image=4, **settings)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
 def plain(folder):
     """The model with nothing of Skerry's in it."""
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def plain_logprobs(model, context, ids, temperature=1.0):

@@ -4,18 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from skerry.agents.own_loop import AgentSession
     from skerry.api import evaluate, train
     from skerry.config import Config
-    from skerry.errors import RunError, SkerryError, UsageError
+    from skerry.errors import ContextOverflow, RunError, SkerryError, UsageError
+    from skerry.records import Feedback
     from skerry.telemetry.reports import audit, episodes, metrics
 
 __version__ = "0.1.0"
-__all__ = ["Config", "RunError", "SkerryError", "UsageError", "audit", "episodes", "evaluate", "metrics", "train"]
+__all__ = [
+    "AgentSession",
+    "Config",
+    "ContextOverflow",
+    "Feedback",
+    "RunError",
+    "SkerryError",
+    "UsageError",
+    "audit",
+    "episodes",
+    "evaluate",
+    "metrics",
+    "train",
+]
 
 _HOMES = {
+    "agents.own_loop": ("AgentSession",),
     "api": ("evaluate", "train"),
     "config": ("Config",),
-    "errors": ("RunError", "SkerryError", "UsageError"),
+    "errors": ("ContextOverflow", "RunError", "SkerryError", "UsageError"),
+    "records": ("Feedback",),
     "telemetry.reports": ("audit", "episodes", "metrics"),
 }
 

@@ -26,7 +26,7 @@ def train(config: Settings) -> Path:
         inputs = checked.Inputs(config, training=True)
         plan, steps = inputs.plan()
         fingerprints = [tasks.fingerprint for tasks in inputs.train_sets]
-    with claim(config, fingerprints, steps) as folder, Console() as console:
+    with claim(config, fingerprints, steps) as folder, Console(live=not config.debug) as console:
         if folder.is_finished:
             console.say(f"{folder.path} is finished. Raise steps or epochs to extend it, or set another output.")
             return folder.path
@@ -35,7 +35,7 @@ def train(config: Settings) -> Path:
         from skerry.run.actor import Actor, ModelFiles
         from skerry.run.training_run import TrainingRun
 
-        files, device = ModelFiles(config), DeviceThread()
+        files, device = ModelFiles(config, recording.has_images if recording else inputs.has_images), DeviceThread()
         run = TrainingRun(config, folder, files, recording or (Actor(config, inputs, files), plan), console)
 
         async def main() -> None:
@@ -53,7 +53,7 @@ def evaluate(config: Settings) -> dict[str, float]:
     inputs = checked.Inputs(config, training=False)
     from skerry.run.actor import Actor, ModelFiles
 
-    actor, device, halt = Actor(config, inputs, ModelFiles(config)), DeviceThread(), Halt()
+    actor, device, halt = Actor(config, inputs, ModelFiles(config, inputs.has_images)), DeviceThread(), Halt()
 
     async def main() -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -67,5 +67,5 @@ def evaluate(config: Settings) -> dict[str, float]:
                     console.say(notice)
         return metrics
 
-    with Console() as console:
+    with Console(live=not config.debug) as console:
         return device.run(halt.guard(main()), halt)

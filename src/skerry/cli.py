@@ -64,7 +64,10 @@ def _print(records: Iterable[dict[str, Any]]) -> None:
 
 def _split_flags(argv: list[str]) -> tuple[list[str], dict[str, str]]:
     """Take out `--key value` and `--key=value`. Keys are open-ended (a reward's name), so argparse cannot."""
-    rest, flags, words = [], {}, iter(argv)
+    rest, flags = [], {}
+    # A bare --debug is the one switch that needs no value.
+    following = zip(argv, [*argv[1:], ""], strict=True)
+    words = ("--debug=true" if w == "--debug" and after not in ("true", "false") else w for w, after in following)
     for word in words:
         if word.startswith("--") and word != "--help":
             key, has_value, value = word[2:].partition("=")

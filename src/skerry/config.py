@@ -1,6 +1,5 @@
 """Every setting, with its type, default and meaning. `config_file.py` reads them from TOML and flags."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,7 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from skerry.config_types import Function, Location, Output, Section, as_list
+from skerry.config_agent import AgentConfig, GatewayConfig
+from skerry.config_types import Location, Output, Section, as_list
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
@@ -21,13 +21,17 @@ Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 
 class Source(Section):
     path: Location
-    """A JSONL file, a folder that holds SPLIT.jsonl, or a hub id."""
+    """A JSONL file, a folder that holds SPLIT.jsonl, a hub id, or "reasoning_gym:NAME"."""
     subset: str | None = None
     """The subset of a hub data set."""
     split: str | None = None
     """The split of a hub data set or folder: "train" for training, "test" for evaluation."""
     weight: PositiveFloat | None = None
     """This source's share of a mix. Without weights, sources are joined into one list."""
+    args: dict[str, Any] = {}
+    """Settings for a Reasoning Gym data set."""
+    agent: AgentConfig | None = None
+    """Takes the place of [agent] for this source's tasks."""
 
     @model_validator(mode="before")
     @classmethod
@@ -37,13 +41,16 @@ class Source(Section):
 
 class DataConfig(Section):
     train: list[Source] = []
-    """Training tasks: a path, a table {path, subset, split, weight}, or a list of either."""
+    """Training tasks: a path, a table {path, subset, split, weight, args, agent}, or a list of either. With
+    agent.env or agent.run it is optional."""
     eval: dict[str, Source] = {}
     """Held-out tasks: one source, reported as eval/test, or a table of named ones."""
     prompt: str = "prompt"
     """The column of text or chat messages."""
     answer: str = "answer"
     """The column that rewards get as `answer`."""
+    images: str | None = None
+    """The column of a task's image or images. By default "images" or "image", if it holds image files or pictures."""
     system: str | None = None
     """A system prompt, for tasks that have none."""
     shuffle: bool = True
@@ -64,52 +71,6 @@ class DataConfig(Section):
         return self
 
 
-class RewardConfig(Section):
-    fn: Function
-    """One of "math", "exact", "file.py:function" or "module:function"."""
-    weight: float = 1.0
-    """Its factor in the sum."""
-    args: dict[str, Any] = {}
-    """More arguments for the function, by name."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_function(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | RewardConfig) else {"fn": value}
-
-
-class AgentConfig(Section):
-    reward: dict[str, RewardConfig] = {}
-    """One of "math", "exact", "file.py:function" or "module:function"; a list of those; or tables
-    NAME = {fn, weight, args}."""
-    args: dict[str, Any] = {}
-    """Values for any of your functions that has a parameter of that name."""
-    success: str | None = None
-    """The number that pass@k, the correct-episode metrics and dynamic sampling read, if not the reward."""
-    success_threshold: float = 1.0
-    """An episode is correct at or above this."""
-    timeout: PositiveFloat = 600.0
-    """Seconds for an episode's own work, and for each reward call. Waits for the engine or a worker do not count."""
-    workers: PositiveInt | None = None
-    """Processes for synchronous rewards. By default one a core, up to 8."""
-
-    @field_validator("reward", mode="before")
-    @classmethod
-    def _name_the_parts(cls, value: Any) -> Any:
-        if isinstance(value, dict) and "fn" not in value:
-            return value
-        named: dict[str, Any] = {}
-        for part in as_list(value):
-            name = _function_name(part.get("fn") if isinstance(part, dict) else part)
-            named[f"{name}_{len(named) + 1}" if name in named else name] = part
-        return named
-
-
-def _function_name(function: str | Callable[..., Any] | None) -> str:
-    name = function.rpartition(":")[2] if isinstance(function, str) else getattr(function, "__name__", "")
-    return name if name.isidentifier() else "reward"
-
-
 class RolloutConfig(Section):
     groups_per_step: PositiveInt = 4
     """Groups in one step's batch."""
@@ -121,6 +82,8 @@ class RolloutConfig(Section):
     """The most tokens in one turn."""
     max_context_tokens: PositiveInt | None = None
     """The most tokens in a prompt and its reply together. By default, the model's limit."""
+    max_episode_tokens: PositiveInt | None = None
+    """The most tokens that an episode samples in all its turns."""
     temperature: PositiveFloat = 1.0
     """Training always samples from the full distribution at this temperature."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
@@ -166,7 +129,7 @@ class EvalConfig(Section):
     group_size: PositiveInt = 1
     """Episodes for each task."""
     max_tasks: PositiveInt | None = None
-    """Use only the first tasks of each set."""
+    """Use only the first tasks of each set. In a run without data, evaluate on this many held-out seeds."""
     temperature: NonNegativeFloat | None = None
     """0 is greedy. By default 0 for one episode a task, and rollout.temperature for more."""
     top_k: PositiveInt | None = None
@@ -275,11 +238,18 @@ class Config(Section):
     """A Jinja file to use in place of the model's own template."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the template, such as {enable_thinking = false}."""
+    vision: bool | None = None
+    """Load the model's image side. By default, if the tasks have images or the model has no text-only form."""
+    processor_kwargs: dict[str, Any] = {}
+    """Settings for the image processor, such as {do_image_splitting = false}."""
+    debug: bool = False
+    """Run your code in this process and with no deadlines, so that a breakpoint works."""
     replay: Location | None = None
     """A run's folder: train on its stored episodes, step by step, and generate nothing."""
 
     data: DataConfig = DataConfig()
     agent: AgentConfig = AgentConfig()
+    gateway: GatewayConfig = GatewayConfig()
     rollout: RolloutConfig = RolloutConfig()
     eval: EvalConfig = EvalConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
@@ -292,6 +262,10 @@ class Config(Section):
     def _fits_together(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
+        if self.agent.observations == "inline" and not self.rollout.stop:
+            raise ValueError(
+                'agent.observations = "inline" needs rollout.stop: the strings that an observation follows'
+            )
         if self.algorithm.updates_per_step > self.rollout.groups_per_step:
             raise ValueError(
                 "algorithm.updates_per_step is above rollout.groups_per_step, but each update needs a group"

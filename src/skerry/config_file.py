@@ -11,7 +11,8 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from skerry.config import Config
+from skerry.config import Config, Source
+from skerry.config_agent import AgentConfig
 from skerry.config_types import ShellText
 from skerry.errors import UsageError, nearest
 
@@ -147,7 +148,9 @@ def _nearest_key(key: str) -> str | None:
     *parents, name = key.split(".")
     known = [known for known, _ in fields()]
     if len(parents) >= 2:
-        siblings = ["fn", "weight", "args"] if parents[0] == "agent" else ["path", "subset", "split", "weight"]
+        siblings = (
+            ["fn", "weight", "args"] if parents[0] == "agent" else [*Source.model_fields, *AgentConfig.model_fields]
+        )
     else:
         siblings = list(Config.model_fields[parents[0]].default.__dict__ if parents else Config.model_fields)
     by_name = {known.rpartition(".")[2]: known for known in reversed(known)}

@@ -29,6 +29,44 @@ class Interrupted(SkerryError):
         self.exit_code = 128 + signal_number
 
 
+class UserCodeFailed(SkerryError):
+    """The message is the traceback."""
+
+
+class Refusal(SkerryError):
+    """A session cannot take a request."""
+
+
+class BadMessages(Refusal):
+    pass
+
+
+class MediaUnresolved(Refusal):
+    pass
+
+
+class LimitReached(Refusal):
+    pass
+
+
+class ContextOverflow(Refusal):
+    """The messages leave no room for a reply. An agent can catch this, shorten its history and go on."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(tokens, limit)
+        self.tokens, self.limit = tokens, limit
+
+    def __str__(self) -> str:
+        return (
+            f"A prompt has {self.tokens} tokens, which leaves no room for a reply within the limit of {self.limit} "
+            "(rollout.max_context_tokens, engine.cache_tokens or the model's own)."
+        )
+
+
+class ImageCut(ContextOverflow):
+    """The limit falls inside an image."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` most likely misspells."""
     by_folded = {candidate.casefold(): candidate for candidate in known}

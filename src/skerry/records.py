@@ -8,7 +8,15 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 
 EpisodeDrop = Literal[
-    "empty_tokens", "no_action_tokens", "logprob_misalign", "agent_error", "timeout", "reward_error", "unscored"
+    "empty_tokens",
+    "no_action_tokens",
+    "logprob_misalign",
+    "vlm_media_unresolved",
+    "vlm_truncation",
+    "agent_error",
+    "timeout",
+    "reward_error",
+    "unscored",
 ]
 GroupDrop = Literal["prompt_too_long", "incomplete_group", "stale", "dynamic_filter", "interrupted"]
 
@@ -21,6 +29,19 @@ class Task:
     row: dict[str, Any]
     prompt: Prompt
     answer: Any = None
+    images: tuple[Any, ...] = ()
+    cast: int = 0  # which of the run's agents plays it
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What an environment's `step` returns. Numbers in `info` become curves, and the rest is stored."""
+
+    observation: Any = None
+    reward: float = 0.0
+    done: bool = False
+    truncated: bool = False
+    info: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +68,17 @@ class Episode:
     """One attempt at a task. `reward` is None until it is scored, and stays None if it cannot be."""
 
     turns: list[Turn] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)  # the latest conversation
     reward: float | None = None
     success: float | None = None
     parts: dict[str, float] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
     drop_reason: EpisodeDrop | Literal["prompt_too_long"] | None = None
     error: str | None = None
+    branches: list[list[Message]] = field(default_factory=list)  # the conversations that it left behind
+    turn_rewards: list[float] = field(default_factory=list)  # an environment's
+    images: dict[str, bytes] = field(default_factory=dict)  # by digest
+    limited: bool = False  # a limit on turns, tokens or time ended it
 
     @property
     def action_tokens(self) -> int:
@@ -61,7 +86,7 @@ class Episode:
 
     @property
     def truncated(self) -> bool:
-        return bool(self.turns) and self.turns[-1].finish == "length"
+        return self.limited or (bool(self.turns) and self.turns[-1].finish == "length")
 
     @property
     def completion(self) -> str:
@@ -72,7 +97,7 @@ class Episode:
         """Each turn in exactly one sample: a turn extends the sample that its context starts with, or begins one."""
         samples: list[Sample] = []
         for turn in self.turns:
-            for sample in reversed(samples):
+            for sample in sorted(samples, key=lambda sample: -len(sample.ids)):
                 if turn.context[: len(sample.ids)] == sample.ids:
                     sample.ids = turn.context + turn.ids
                     sample.turns.append(turn)

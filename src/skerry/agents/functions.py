@@ -1,16 +1,20 @@
 """Finding the functions that a config names."""
 
 import asyncio
+import contextlib
 import functools
 import importlib
+import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from skerry.errors import RunError, UsageError, suggestion
+from skerry.errors import RunError, UsageError, UserCodeFailed, suggestion
+
+OUR_FRAMES = ("skerry.", "importlib", "_frozen", "contextlib")
 
 
 def resolve(name: str | Callable[..., Any], setting: str, built_in: Mapping[str, str]) -> Callable[..., Any]:
@@ -19,9 +23,9 @@ def resolve(name: str | Callable[..., Any], setting: str, built_in: Mapping[str,
     where, _, attribute = built_in.get(name, name).rpartition(":")
     problem = f'{setting} = "{name}"'
     if not where:
-        choices = ", ".join(f'"{known}"' for known in built_in)
+        choices = "".join(f'"{known}", ' for known in built_in)
         raise UsageError(
-            f'{problem}: give {choices}, "file.py:function" or "module:function".{suggestion(name, built_in)}'
+            f'{problem}: give {choices}"file.py:function" or "module:function".{suggestion(name, built_in)}'
         )
     if where.endswith(".py") and not Path(where).is_file():
         beside = [file.name for file in Path(where).parent.glob("*.py")]
@@ -42,10 +46,49 @@ def resolve(name: str | Callable[..., Any], setting: str, built_in: Mapping[str,
     return function
 
 
+class Signature:
+    """Fills a function's parameters by name. `skip` leaves out a method's first."""
+
+    def __init__(self, function: Callable[..., Any], label: str, args: Mapping[str, Any], skip: int = 0) -> None:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())[skip:]
+        except ValueError:
+            raise UsageError(f"{label} has no signature to fill by name. Wrap it in a function.") from None
+        if positional := [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY and p.default is p.empty]:
+            raise UsageError(f'{label} takes "{positional[0]}" by position, but arguments go by name.')
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self.label, self.names = label, {p.name for p in named}
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.args = {key: value for key, value in args.items() if self.takes(key)}
+        self.required = {p.name for p in named if p.default is p.empty} - self.args.keys()
+
+    def takes(self, name: str) -> bool:
+        return self._takes_all or name in self.names
+
+    def select(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in given.items() if self.takes(key)}
+
+    def fill(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return self.select(given) | self.args
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+@contextlib.contextmanager
+def user_errors() -> Iterator[None]:
+    """What the user's code raises goes on as its traceback, which can cross to another process."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise UserCodeFailed(user_traceback(error)) from None
+
+
 def user_traceback(error: BaseException) -> str:
     """The traceback without the frames of Skerry and importlib that lead to the user's code."""
     frame = error.__traceback__
-    while frame and frame.tb_frame.f_globals.get("__name__", "").startswith(("skerry.", "importlib", "_frozen")):
+    while frame and frame.tb_frame.f_globals.get("__name__", "").startswith(OUR_FRAMES):
         frame = frame.tb_next
     return "".join(traceback.format_exception(type(error), error, frame)).rstrip()
 

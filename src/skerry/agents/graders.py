@@ -1,13 +1,15 @@
 """The built-in rewards."""
 
 import functools
+import json
 import logging
 import re
 import threading
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-BUILT_IN = {"math": f"{__name__}:math", "exact": f"{__name__}:exact"}
+BUILT_IN = {name: f"{__name__}:{name}" for name in ("math", "exact", "reasoning_gym")}
+BUILT_IN["judge"] = "skerry.agents.judge:judge"
 MATH_SECONDS = 5
 # GSM8K's way to mark an answer. A Markdown heading starts the same way, so only a bare number counts.
 MARKED_NUMBER = re.compile(r"####[ \t]*(-?\$?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)
@@ -42,6 +44,19 @@ def math(completion: str, answer: Any) -> float | None:
     marked = MARKED_NUMBER.search(completion)
     given = math_verify.parse(marked[1] if marked else completion, parsing_timeout=seconds)
     return float(any(math_verify.verify(gold, given, timeout_seconds=seconds) for gold in golds))
+
+
+def reasoning_gym(completion: str, task: dict[str, Any], gym: str) -> float:
+    """The data set's own score, of the last <answer> element or else of the whole completion."""
+    answer = completion.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+    return float(_gym(gym).score_answer(answer, task))
+
+
+@functools.cache
+def _gym(recipe: str) -> Any:
+    from reasoning_gym import create_dataset
+
+    return create_dataset(**json.loads(recipe))
 
 
 def _as_text(answer: Any) -> str:

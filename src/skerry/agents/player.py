@@ -1,32 +1,18 @@
 """Plays a group: runs each episode's agent in a session, checks what it left, and has it scored."""
 
 import asyncio
+import functools
 import math
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from skerry.agents.agent import Agent
 from skerry.agents.functions import reraise_if_stopping, user_traceback
 from skerry.agents.rewards import Rewards
-from skerry.agents.session import ContextOverflow, Sampler, Session
-from skerry.records import Episode, EpisodeDrop, Group, Message, Task, derive_seed
-
-Agent = Callable[[Task, Session], Awaitable[object]]
-
-
-@dataclass(frozen=True)
-class SingleTurn:
-    """The agent that asks once."""
-
-    system: str | None = None
-
-    def messages(self, task: Task) -> list[Message]:
-        messages = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
-        if self.system is None or messages[0]["role"] == "system":
-            return messages
-        return [{"role": "system", "content": self.system}, *messages]
-
-    async def __call__(self, task: Task, session: Session) -> None:
-        await session.chat(self.messages(task))
+from skerry.agents.session import Sampler, Session
+from skerry.config_agent import AgentConfig
+from skerry.errors import ContextOverflow, ImageCut, LimitReached, MediaUnresolved, SkerryError
+from skerry.records import Episode, EpisodeDrop, Group, Task, derive_seed
+from skerry.runtime.hosts import Host, WorkerDied, WorkerError
 
 
 @dataclass(frozen=True)
@@ -34,9 +20,9 @@ class Player:
     agent: Agent
     sampler: Sampler
     rewards: Rewards
+    config: AgentConfig
     group_size: int
     seed: int
-    timeout: float
     slots: asyncio.Semaphore
 
     async def play(self, group: Group) -> None:
@@ -47,32 +33,67 @@ class Player:
             group.episodes = await asyncio.gather(*episodes)
         except BaseException:
             for episode in episodes:
-                episode.cancel()
+                if not episode.cancelling():  # a second time would cut its cleaning up short
+                    episode.cancel()
             await asyncio.gather(*episodes, return_exceptions=True)
             raise
         await self.rewards.score_group(group.task, group.episodes)
 
     async def _play_one(self, group: Group, index: int, seed: int) -> Episode:
-        session = Session(self.sampler, seed, derive_seed(self.seed, group.task.position, group.attempt, index))
-        episode = session.episode
+        sampling_seed = derive_seed(self.seed, group.task.position, group.attempt, index)
         async with self.slots:
-            try:
-                async with session.deadline(self.timeout) as clock:
-                    await self.agent(group.task, session)
-                episode.drop_reason = _defect(episode)
-            except BaseException as error:
-                reraise_if_stopping(error)
-                if clock.expired():
-                    episode.drop_reason, episode.error = (
-                        "timeout",
-                        f"An episode ran past agent.timeout = {self.timeout:g} s.",
-                    )
-                elif isinstance(error, ContextOverflow) and not episode.turns:
-                    episode.drop_reason, episode.error = "prompt_too_long", str(error)
-                else:
-                    episode.drop_reason, episode.error = "agent_error", user_traceback(error)
+            episode = await self.agent.lodge(functools.partial(self._attempt, group.task, seed, sampling_seed))
             await self.rewards.score_episode(group.task, episode, seed)
         return episode
+
+    async def _attempt(self, task: Task, seed: int, sampling_seed: int, host: Host | None) -> Episode:
+        session = Session(self.sampler, seed, sampling_seed)
+        episode = session.episode
+        try:
+            async with session.clock.deadline(self.config.timeout):
+                await self.agent.play(task, session, host)
+            if session.refusal:
+                _refused(session.refusal, episode)
+        except BaseException as error:
+            reraise_if_stopping(error)
+            if session.clock.expired:
+                self._timed_out(episode)
+            elif isinstance(error, WorkerDied):
+                episode.drop_reason, episode.error = "agent_error", f"The agent failed: {error}."
+            elif not _refused(session.refusal or error, episode):
+                has_traceback = isinstance(error, SkerryError | WorkerError)
+                episode.drop_reason, episode.error = (
+                    "agent_error",
+                    str(error) if has_traceback else user_traceback(error),
+                )
+        finally:
+            session.close()
+        if defect := not episode.drop_reason and _defect(episode):
+            episode.drop_reason, episode.reward, episode.success = defect, None, None
+        return episode
+
+    def _timed_out(self, episode: Episode) -> None:
+        episode.error = f"An episode ran past agent.timeout = {self.config.timeout:g} s."
+        if self.config.on_timeout == "drop" or not episode.turns:
+            episode.drop_reason = "timeout"
+        else:
+            episode.limited, episode.reward = True, self.config.on_timeout
+            episode.success = None if self.config.success else episode.reward
+
+
+def _refused(cause: BaseException, episode: Episode) -> bool:
+    """If the episode ended because the session refused a request, note what that means for it."""
+    if isinstance(cause, ImageCut | MediaUnresolved):
+        episode.drop_reason = "vlm_truncation" if isinstance(cause, ImageCut) else "vlm_media_unresolved"
+    elif not isinstance(cause, ContextOverflow | LimitReached):
+        return False
+    elif episode.turns:
+        episode.limited = True
+        return True
+    else:
+        episode.drop_reason = "prompt_too_long"
+    episode.error = str(cause)
+    return True
 
 
 def _defect(episode: Episode) -> EpisodeDrop | None:

@@ -1,46 +1,42 @@
-"""Scoring episodes: synchronous functions in worker processes, asynchronous ones on the event loop."""
+"""Scoring episodes, in worker processes."""
 
-import asyncio
 import copy
 import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
-
-from skerry.agents.reward_parts import RewardPart, RewardParts, Score
-from skerry.config import AgentConfig
-from skerry.errors import UsageError
-from skerry.records import Episode, Task
+from skerry.agents.reward_parts import RewardPart, RewardParts, failed
+from skerry.agents.scores import record
+from skerry.config_agent import AgentConfig
+from skerry.records import Episode, Message, Task
 from skerry.runtime.hosts import WorkerDied, WorkerError
-from skerry.runtime.pool import Pool
+from skerry.runtime.workers import Workers
+
+STOP_SECONDS = 2
 
 
 class Rewards:
-    def __init__(self, config: AgentConfig) -> None:
-        self._config, self._parts = config, RewardParts(config)
-        self.columns = self._parts.columns
+    """`own` names the part that the agent scores by itself."""
+
+    def __init__(self, config: AgentConfig, own: str | None = None, local: bool = False) -> None:
+        self._config, self._parts, self._local = config, RewardParts(config), local
+        self._weights = {name: part.weight for name, part in self._parts.items()} | ({own: 1.0} if own else {})
+        self.columns = {name: part.signature.label for part in self._parts.values() for name in part.columns}
+        self.takes = {name for part in self._parts.values() for name in part.signature.args}
         self.trainer_state: dict[str, Any] = {"global_step": 0, "max_steps": 0}
-        blocking = {name: config.reward[name] for name, part in self._parts.items() if not part.is_async}
-        args = {key: value for key, value in config.args.items() if any(self._parts[n].takes(key) for n in blocking)}
-        in_workers = config.model_copy(update={"reward": blocking, "args": args})
-        try:
-            cloudpickle.dumps(in_workers)
-        except Exception as error:
-            raise UsageError(
-                f"agent.reward cannot be sent to a worker process ({error}). "
-                'Name it as "file.py:function", or make it async, which runs it in this process.'
-            ) from None
-        self._pool = Pool(config.workers or min(os.cpu_count() or 1, 8), RewardParts, in_workers)
-        self._needs_pool = bool(blocking)
+        args = {name: value for name, value in config.args.items() if name in self.takes}
+        guest, size = (RewardParts, AgentConfig(reward=config.reward, args=args)), min(os.cpu_count() or 1, 8)
+        self._workers = Workers(
+            "agent.reward", guest, config.workers or size, STOP_SECONDS, self._parts if local else None
+        )
 
     async def start(self) -> None:
-        if self._needs_pool:
-            await self._pool.warm_up()
+        for shared in {part.is_async for part in self._parts.values()}:
+            await self._workers.warm_up(shared)
 
     async def close(self) -> None:
-        await self._pool.close()
+        await self._workers.close()
 
     async def score_episode(self, task: Task, episode: Episode, seed: int) -> None:
         arguments = task.row | {
@@ -53,60 +49,52 @@ class Rewards:
             "seed": seed,
         }
         for part in self._parts.values():
-            if not part.per_group and episode.drop_reason is None:
+            if not part.per_group and _is_open(episode):
                 await self._apply(part, arguments, [episode])
 
     async def score_group(self, task: Task, episodes: Sequence[Episode]) -> None:
         """Run the functions in TRL's form, then add up each episode's parts."""
         for part in self._parts.values():
-            if part.per_group and (usable := [episode for episode in episodes if episode.drop_reason is None]):
+            if part.per_group and (usable := [episode for episode in episodes if _is_open(episode)]):
                 await self._apply(part, self._trl_arguments(task, usable), usable)
         for episode in episodes:
-            if episode.drop_reason is None:
+            if _is_open(episode):
                 self._total(episode)
 
     def _trl_arguments(self, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
         columns = task.row | {"prompts": task.prompt} | ({} if task.answer is None else {"answer": task.answer})
         return {name: [value] * len(episodes) for name, value in columns.items() if name != "prompt"} | {
-            "completions": [e.completion if isinstance(task.prompt, str) else _replies(task, e) for e in episodes],
+            "completions": [
+                e.completion if isinstance(task.prompt, str) else _replies(task.prompt, e) for e in episodes
+            ],
             "completion_ids": [[token for turn in episode.turns for token in turn.ids] for episode in episodes],
             "trainer_state": self.trainer_state,
         }
 
     async def _apply(self, part: RewardPart, arguments: dict[str, Any], episodes: Sequence[Episode]) -> None:
-        arguments = {name: value for name, value in arguments.items() if part.takes(name)}
-        seconds, count, reason = self._config.timeout, len(episodes), "reward_error"
+        arguments, seconds, count = part.signature.select(arguments), self._config.timeout, len(episodes)
+        if self._local:  # so that here too the function cannot change what is stored, or what its siblings get
+            arguments = copy.deepcopy(arguments)
+        method, timed_out = "score_async" if part.is_async else "score", False
         try:
-            if part.is_async:
-                async with asyncio.timeout(seconds):
-                    # A copy, so that the function cannot change what is stored, or what its siblings get.
-                    scores = await part.score_async(copy.deepcopy(arguments), count)
-            else:
-                scores = await self._pool.call(seconds, "score", part.name, arguments, count)
+            scores = await self._workers.call(part.is_async, seconds, method, part.name, arguments, count)
         except TimeoutError:
-            scores, reason = part.failed(f"it ran past agent.timeout = {seconds:g} s", count), "timeout"
+            scores, timed_out = failed(f"it ran past agent.timeout = {seconds:g} s", count), True
         except (WorkerDied, WorkerError) as error:
-            scores = part.failed(str(error), count)
+            scores = failed(str(error), count)
         for episode, score in zip(episodes, scores, strict=True):
-            self._record(part, score, episode)
-            if score.error is not None:
-                episode.drop_reason, episode.error = "timeout" if reason == "timeout" else "reward_error", score.error
-
-    def _record(self, part: RewardPart, score: Score, episode: Episode) -> None:
-        if score.value is not None:
-            episode.parts[part.name] = score.value
-        for name, value in score.curves.items():
-            episode.parts[f"{part.name}/{name}" if name in self._parts or name in episode.parts else name] = value
-        episode.info |= score.info
+            record(episode, part.name, score, self._weights)
+            if timed_out:
+                episode.drop_reason = "timeout"
 
     def _total(self, episode: Episode) -> None:
-        terms = [part.weight * episode.parts[name] for name, part in self._parts.items() if name in episode.parts]
+        terms = [weight * episode.parts[name] for name, weight in self._weights.items() if name in episode.parts]
         success = self._config.success
         if not terms:
             episode.drop_reason = "unscored"
         elif not math.isfinite(sum(terms)):
             episode.drop_reason, episode.error = "reward_error", f"The weighted sum of {terms} is not finite."
-        elif success and success not in episode.parts and success not in self._parts:
+        elif success and success not in episode.parts and success not in self._weights:
             episode.drop_reason = "reward_error"
             episode.error = f'agent.success = "{success}", but the rewards gave only: {", ".join(episode.parts)}.'
         else:
@@ -114,8 +102,12 @@ class Rewards:
             episode.success = episode.parts.get(success) if success else episode.reward
 
 
-def _replies(task: Task, episode: Episode) -> list[dict[str, Any]]:
+def _is_open(episode: Episode) -> bool:
+    """One that timed out may have its reward already."""
+    return episode.drop_reason is None and episode.reward is None
+
+
+def _replies(prompt: list[Message], episode: Episode) -> list[Message]:
     """What follows the prompt, which may have been given a system message."""
-    first = episode.messages[:1]
-    added_system = first != task.prompt[:1] and bool(first) and first[0]["role"] == "system"
-    return episode.messages[len(task.prompt) + added_system :]
+    is_system = [[message["role"] for message in chat[:1]] == ["system"] for chat in (episode.messages, prompt)]
+    return episode.messages[len(prompt) + (is_system == [True, False]) :] or episode.messages[-1:]

@@ -1,6 +1,7 @@
 """Rows from a JSONL file, a folder or the hub."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from skerry.config import Source
 from skerry.errors import UsageError, first_line, suggestion
 
 MAX_ROW_CHARACTERS = 2**22
+GYM = "reasoning_gym:"
 
 
 @dataclass(frozen=True)
@@ -23,15 +25,25 @@ class Rows:
     get: Callable[[int], dict[str, Any]]
     where: Callable[[int], str]
     fingerprint: str
+    folder: Path = Path()  # that paths in rows are relative to
 
 
 def read(source: Source, setting: str, default_split: str) -> Rows:
     path, split = Path(source.path), source.split or default_split
+    if source.path.startswith(GYM):
+        return _read_gym(source, setting, split)
+    if source.args:
+        raise UsageError(f'{setting}: args are settings for a "{GYM}NAME" source.')
     if not path.is_absolute():
         return _read_hub(source, setting, split)
     if os.path.isdir(path):
         path /= f"{split}.jsonl"
     return _read_jsonl(path, setting)
+
+
+def blank(count: int) -> Rows:
+    """For an agent that makes its own problems from the seed."""
+    return Rows(count, lambda _: {}, lambda _: "There is no data.train", "blank")
 
 
 def _read_jsonl(path: Path, setting: str) -> Rows:
@@ -67,7 +79,7 @@ def _read_jsonl(path: Path, setting: str) -> Rows:
     if not filled:
         raise UsageError(f"{setting}: {path} has no rows.")
     content = "\n".join(lines[number].strip() for number in filled)
-    return Rows(len(filled), get, where, hashlib.sha256(content.encode()).hexdigest())
+    return Rows(len(filled), get, where, hashlib.sha256(content.encode()).hexdigest(), path.parent)
 
 
 def _read_hub(source: Source, setting: str, split: str) -> Rows:
@@ -84,3 +96,27 @@ def _read_hub(source: Source, setting: str, split: str) -> Rows:
         raise UsageError(f'{setting}: the split "{split}" of {source.path} has no rows.')
     name = f"{source.path} ({split})"
     return Rows(len(table), table.__getitem__, lambda index: f"{name}, row {index + 1}", f"{name}: {len(table)} rows")
+
+
+def _read_gym(source: Source, setting: str, split: str) -> Rows:
+    try:
+        from reasoning_gym import factory
+    except ImportError:
+        raise UsageError(f"{setting}: Reasoning Gym is not installed. It is Skerry's extra [gym].") from None
+    name = source.path.removeprefix(GYM)
+    if name not in factory.DATASETS:
+        raise UsageError(f'{setting}: Reasoning Gym has no data set "{name}".{suggestion(name, factory.DATASETS)}')
+    # Row i is drawn from seed + i, so the two splits start far apart.
+    recipe = (
+        {"name": name} | ({"size": 2000, "seed": 0} if split == "train" else {"size": 200, "seed": 2**30}) | source.args
+    )
+    try:
+        entries = list(factory.create_dataset(**recipe))
+    except (AssertionError, TypeError, ValueError) as error:
+        raise UsageError(f"{setting}: {source.path} does not take these args: {first_line(error)}.") from None
+    gym = json.dumps(recipe, sort_keys=True, default=str)
+
+    def get(index: int) -> dict[str, Any]:
+        return entries[index] | {"prompt": entries[index]["question"], "gym": gym}
+
+    return Rows(len(entries), get, lambda index: f"{source.path}, row {index + 1}", gym)

@@ -1,43 +1,82 @@
 """Rows checked and turned into tasks."""
 
-from collections.abc import Mapping
+import copy
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from skerry.config import DataConfig, Source
 from skerry.data import sources
 from skerry.errors import UsageError, nearest
-from skerry.records import Prompt, Task
+from skerry.records import Message, Prompt, Task
+
+IMAGE_FILE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 
 
 class TaskSet:
     """One source's tasks. Every row is checked at once, so that a bad one cannot stop a run hours in.
 
-    `needed` maps the arguments that must come from columns to who needs them.
+    `needed` maps the arguments that must come from columns to who needs them. `source` may be a count of blank rows.
     """
 
-    def __init__(self, source: Source, config: DataConfig, setting: str, needed: Mapping[str, str]) -> None:
-        self._rows = sources.read(source, setting, "train" if setting == "data.train" else "test")
-        self._config, self.weight, self.fingerprint = config, source.weight, self._rows.fingerprint
-        self.has_chats = config.system is not None
+    def __init__(
+        self,
+        source: Source | int,
+        config: DataConfig,
+        setting: str,
+        needed: Mapping[str, str],
+        needs_prompt: bool = True,
+        cast: int = 0,
+    ) -> None:
+        split = "train" if setting == "data.train" else "test"
+        self._rows = sources.blank(source) if isinstance(source, int) else sources.read(source, setting, split)
+        self._config, self._needs_prompt, self.cast = config, needs_prompt, cast
+        self.weight, self.fingerprint = getattr(source, "weight", None), self._rows.fingerprint
+        self.has_chats, self.has_images = config.system is not None, False
         for index in range(len(self)):
             row = self._rows.get(index)
             if problem := self._problem(row, needed):
                 raise UsageError(f"{self._rows.where(index)}: {problem}")
-            self.has_chats |= isinstance(row[config.prompt], list)
+            is_chat = isinstance(row.get(config.prompt), list)
+            self.has_chats |= is_chat
+            self.has_images |= bool(self._images(row)) or (is_chat and any(_image_parts(row[config.prompt])))
 
     def __len__(self) -> int:
         return self._rows.count
 
     def task(self, index: int, position: int) -> Task:
         row = self._rows.get(index)
-        return Task(position, row, row[self._config.prompt], row.get(self._config.answer))
+        prompt = row.get(self._config.prompt) or ""
+        if self.has_images and isinstance(prompt, list):
+            prompt = copy.deepcopy(prompt)
+            for part in _image_parts(prompt):
+                part |= {key: self._located(part[key]) for key in ("image", "path", "url") if key in part}
+        images = tuple(map(self._located, self._images(row)))
+        return Task(position, row, prompt, row.get(self._config.answer), images, self.cast)
+
+    def _images(self, row: dict[str, Any]) -> list[Any]:
+        """A column called "image" may as well name a container, so by default its values must look like pictures."""
+        column = self._config.images
+        value = row.get(column) if column else row.get("images") or row.get("image")
+        images = [image for image in (value if isinstance(value, list) else [value]) if image]
+        return (
+            images
+            if column
+            else [i for i in images if hasattr(i, "getpixel") or (isinstance(i, str) and IMAGE_FILE.search(i))]
+        )
+
+    def _located(self, image: Any) -> Any:
+        is_path = isinstance(image, str) and image and not re.match(r"data:|\w+://", image)
+        return str(self._rows.folder / image) if is_path else image
 
     def _problem(self, row: dict[str, Any], needed: Mapping[str, str]) -> str | None:
         prompt, answer = self._config.prompt, self._config.answer
-        if prompt not in row:
+        if prompt not in row and (self._needs_prompt or prompt != "prompt"):
             return _missing(row, prompt, "data.prompt", taken=answer)
-        if problem := _prompt_problem(row[prompt]):
+        if prompt in row and (problem := _prompt_problem(row[prompt])):
             return f'column "{prompt}" {problem}.'
+        if self._config.images and self._config.images not in row:
+            return _missing(row, self._config.images, "data.images", taken=prompt)
         for name, user in needed.items():
             if name == "answer" and answer not in row:
                 return _missing(row, answer, "data.answer", taken=prompt)
@@ -48,6 +87,11 @@ class TaskSet:
                 advice = f'Did you mean "{match}"?' if match else "Add the column, or give it in agent.args."
                 return f'{user} takes "{name}", but there is no such column (found: {", ".join(row)}). {advice}'
         return None
+
+
+def _image_parts(chat: list[Message]) -> Iterator[dict[str, Any]]:
+    parts = (part for message in chat if isinstance(message.get("content"), list) for part in message["content"])
+    return (part for part in parts if part["type"] in ("image", "image_url"))
 
 
 def _missing(row: dict[str, Any], column: str, setting: str, taken: str) -> str:
@@ -65,6 +109,8 @@ def _prompt_problem(prompt: Prompt) -> str | None:
     for message in prompt if isinstance(prompt, list) else ():
         if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
             return 'has a message with no "role"'
-        if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
-            return 'has a message whose "content" is not text'
+        content = message.get("content")
+        is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+        if not (isinstance(content, str) or is_parts or message.get("tool_calls")):
+            return 'has a message whose "content" is neither text nor a list of parts'
     return None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
@@ -54,7 +55,10 @@ class OwnRunner:
                 if room < 0:
                     break
                 self._running.add(generation)
-                by_shape[len(generation.tokens), generation.most_tokens].append(generation)
+                if generation.request.images:
+                    self._cohorts.append(Cohort([generation], generation.most_tokens, len(generation.tokens)))
+                else:
+                    by_shape[len(generation.tokens), generation.most_tokens].append(generation)
         for (length, most_tokens), entering in by_shape.items():
             size = max(1, self._prefill_tokens // length)
             for start in range(0, len(entering), size):
@@ -68,7 +72,11 @@ class OwnRunner:
         # A finished row idles on a filler token, because not every cache can drop one.
         ids = [row.tokens[start:] if row in self._running else [0] * (cohort.length - start) for row in cohort.rows]
         inputs = {"input_ids": self._policy.tensor(ids), "use_cache": True, **cohort.cache}
+        if images := cohort.rows[0].request.images:
+            inputs |= self._policy.inputs(np.array(ids[0]), np.empty(0, np.int64), None, images) | {"use_cache": True}
         logits, output = self._policy.logits(inputs, slice(-1, None))
-        cohort.cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
+        # A model that keeps its images' position offsets on itself cannot take turns among caches.
+        if not hasattr(self._policy.model.base_model, "rope_deltas") or not self._policy.processor:
+            cohort.cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
         cohort.length += 1
         return logits[:, 0]

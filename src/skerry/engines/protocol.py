@@ -1,7 +1,7 @@
 """What every engine offers."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from skerry.records import Turn
@@ -28,6 +28,7 @@ class Request:
     context: list[int]
     sampling: Sampling
     seed: int
+    images: Mapping[str, bytes] = field(default_factory=dict)  # by digest: see images.py
 
 
 class Engine(Protocol):

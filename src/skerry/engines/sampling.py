@@ -43,10 +43,8 @@ def _draw(logits: Tensor, generations: Sequence[Generation]) -> list[tuple[int, 
     sampling = generations[0].request.sampling
     if sampling.repetition_penalty != 1:
         for row, generation in zip(logits, generations, strict=True):
-            seen = row[generation.tokens]
-            row[generation.tokens] = torch.where(
-                seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty
-            )
+            ids, penalty = [token for token in generation.tokens if token >= 0], sampling.repetition_penalty
+            row[ids] = torch.where(row[ids] > 0, row[ids] / penalty, row[ids] * penalty)
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
     probs = _truncate(logits, sampling).softmax(-1)

@@ -42,9 +42,11 @@ class SharedRunner:
         if decoding := {self._paths[g][-1]: g for g in ready if self._paths[g][-1] not in row_of}:
             row_of |= step.decode(self._forest(list(decoding.values())))
             token_of |= {slot: generation.tokens[-1] for slot, generation in decoding.items()}
-        inputs = self._policy.inputs(
-            np.array([token_of[slot] for slot in row_of]), np.concatenate(step.positions), step
+        ids, images = (
+            np.array([token_of[slot] for slot in row_of]),
+            {d: c for g in self._paths for d, c in g.request.images.items()},
         )
+        inputs = self._policy.inputs(ids, np.concatenate(step.positions), step, images)
         wanted = np.array([row_of[self._paths[generation][-1]] for generation in ready], np.int64)
         rows, copies = np.unique(wanted, return_inverse=True)
         logits, _ = self._policy.logits(inputs, self._policy.tensor(rows))

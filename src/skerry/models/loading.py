@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
-from skerry.errors import UsageError, first_line
+from skerry.errors import UsageError, first_line, suggestion
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class ModelSpec:
     device: str = "cpu"
     precision: str = "fp32"
     max_context_tokens: int | None = None
+    vision: dict[str, Any] | None = None  # the processor's settings, if the model is to see images
 
 
 def choose_device(device: str, setting: str = "device") -> str:
@@ -41,6 +42,14 @@ def choose_precision(precision: str, device: str) -> str:
     else:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     return "bf16" if native else "fp32"
+
+
+def choose_vision(vision: bool | None, has_images: bool, name: str, config: Any) -> bool:
+    can_see = hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if (vision or has_images) and not (can_see and vision is not False):
+        cause = "vision = false" if can_see else f'model = "{name}" is not a vision-language model'
+        raise UsageError(f"{'The tasks have images' if has_images else 'vision = true'}, but {cause}.")
+    return can_see and bool(vision or has_images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
 
 
 @contextmanager
@@ -71,6 +80,17 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def load_processor(spec: ModelSpec) -> Any:
+    if spec.vision is None:
+        return None
+    with _loading(spec.name, "image processor"):
+        processor = transformers.AutoProcessor.from_pretrained(spec.name, trust_remote_code=False, **spec.vision)
+    known = {*vars(processor), *dir(processor.image_processor)}
+    if unknown := spec.vision.keys() - known:
+        raise UsageError(f'processor_kwargs: the processor has no "{min(unknown)}".{suggestion(min(unknown), known)}')
+    return processor
+
+
 def load_stop_ids(name: str, config: Any, tokenizer: Any) -> frozenset[int]:
     """Every id that ends a reply. Nothing else of the model's generation config is ever used."""
     try:
@@ -92,7 +112,7 @@ def load_model(spec: ModelSpec) -> Any:
     """The model in fp32, and in eval mode for good: with dropout, the trainer would not score what was sampled."""
     softcaps = getattr(load_config(spec.name).get_text_config(), "attn_logit_softcapping", None)
     with _loading(spec.name, "weights"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = (AutoModelForCausalLM if spec.vision is None else AutoModelForImageTextToText).from_pretrained(
             spec.name,
             dtype=torch.float32,
             attn_implementation="eager" if softcaps else None,  # sdpa cannot soft-cap
@@ -108,7 +128,7 @@ def load_model(spec: ModelSpec) -> Any:
 
 
 def save_model(
-    model: Any, tokenizer: Any, folder: Path, template_kwargs: dict[str, Any], precision: str = "fp32"
+    model: Any, tokenizer: Any, folder: Path, template_kwargs: dict[str, Any], precision: str, processor: Any
 ) -> None:
     """Write a folder that plain transformers loads, and that renders chats as the run did."""
     generation, template = model.generation_config, tokenizer.chat_template
@@ -123,6 +143,9 @@ def save_model(
         generation.to_json_file(folder / "generation_config.json")
         if template_kwargs and template:
             tokenizer.chat_template = _defaults(template_kwargs) + tokenizer.get_chat_template()
+        if processor is not None:
+            processor.chat_template = tokenizer.chat_template
+            processor.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     finally:
         model.generation_config, tokenizer.chat_template = generation, template

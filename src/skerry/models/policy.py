@@ -1,7 +1,7 @@
 """The root module: one forward runs the model's body and its head."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ from skerry.models import proofs
 from skerry.models.attention import Attention
 from skerry.models.forest import Forest, Ints
 from skerry.models.head import chunked_logprobs
-from skerry.models.loading import ModelSpec, load_model
+from skerry.models.loading import ModelSpec, load_model, load_processor
 from skerry.models.projections import FusedProjection
 from skerry.models.tree_attention import TreeAttention
+from skerry.models.vision import Vision
 from skerry.runtime.allocator import tune_memory
 
 
@@ -27,6 +28,7 @@ class Packed:
     forest: Forest
     parents: Ints
     targets: Ints
+    images: Mapping[str, bytes]
 
 
 class Scores(NamedTuple):
@@ -45,8 +47,10 @@ class Policy(nn.Module):
         self.device = torch.device(spec.device)
         self.dtype = torch.bfloat16 if spec.precision == "bf16" else torch.float32
         self.rope_switch = proofs.rope_switch(self.model.config.get_text_config())
+        self.processor = load_processor(spec)
+        self._vision = Vision(self.model, self.processor) if self.processor else None
         self._transform = proofs.prove_head(self.model)
-        self.why_unshared = proofs.try_sharing(self.model, spec.max_context_tokens)
+        self.why_unshared = proofs.try_sharing(self.model, spec.max_context_tokens, self._vision)
         self._fused: list[FusedProjection] = []
 
     @property
@@ -58,7 +62,7 @@ class Policy(nn.Module):
         nodes, rows = self.tensor(packed.parents).unique(return_inverse=True)
         targets = self.tensor(packed.targets)
         attention = TreeAttention(packed.forest) if self.shares else None
-        inputs = self.inputs(packed.forest.tokens(), packed.forest.positions(), attention)
+        inputs = self.inputs(packed.forest.tokens(), packed.forest.positions(), attention, packed.images)
         if self._transform is None:
             logprobs = (self.logits(inputs, nodes)[0][0] / temperature).log_softmax(-1)
             return Scores(logprobs[rows, targets], torch.special.entr(logprobs.detach().exp()).sum(-1)[rows])
@@ -72,12 +76,19 @@ class Policy(nn.Module):
             self.model(**inputs)
             return Scores(*chunked_logprobs(hidden.pop(), head, self._transform, temperature, rows, targets))
 
-    def inputs(self, ids: Ints, positions: Ints, attention: Attention | None) -> dict[str, Any]:
+    def inputs(
+        self, ids: Ints, positions: Ints, attention: Attention | None, images: Mapping[str, bytes]
+    ) -> dict[str, Any]:
         """The model's arguments for one row of tokens."""
-        inputs = {"input_ids": self.tensor(ids)[None], "use_cache": False}
+        inputs: dict[str, Any] = {"input_ids": self.tensor(ids)[None]}
+        if self._vision and images and attention is None:
+            inputs = self._vision.own(ids, images)
+        elif self._vision and ids.min() < 0:
+            with self._autocast():
+                inputs = self._vision.embedded(ids, images)
         if attention is not None:
             inputs |= {"position_ids": self.tensor(positions)[None], "skerry_attention": attention}
-        return inputs
+        return inputs | {"use_cache": False}
 
     def logits(self, inputs: dict[str, Any], columns: Tensor | slice) -> tuple[Tensor, Any]:
         """The fp32 logits [batch, columns, vocabulary] of some tokens, and the model's whole output."""

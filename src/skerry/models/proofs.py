@@ -15,6 +15,7 @@ from skerry.models.head import LogitTransform
 from skerry.models.layer import FastLayer, llama_layers
 from skerry.models.projections import Projection
 from skerry.models.tree_attention import TreeAttention
+from skerry.models.vision import Vision
 
 PROOF_WINDOW = 5
 # Two branches and a second root, all longer than the window.
@@ -45,22 +46,31 @@ def prove_head(model: Any) -> LogitTransform | None:
 
 
 @torch.no_grad()
-def try_sharing(model: Any, max_context_tokens: int | None) -> str | None:
+def try_sharing(model: Any, max_context_tokens: int | None, vision: Vision | None = None) -> str | None:
     """Switch the model to Skerry's attention and layers. If they do not apply, leave it as it was and say why."""
     config = model.config.get_text_config()
     if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {min(kinds)} layers"
     if (switch := rope_switch(config)) and (max_context_tokens is None or max_context_tokens > switch):
         return f"its position encoding changes past {switch} tokens (rollout.max_context_tokens = {switch} avoids that)"
-    if not model._can_set_attn_implementation():
+    body = model.get_decoder() if vision else model
+    if not body._can_set_attn_implementation():
         return "it does not use transformers' AttentionInterface"
-    own = model.config._attn_implementation
+    own = body.config._attn_implementation
     with _narrow_window(config):
         expected = model(input_ids=torch.tensor(PROOF_SEQUENCES, device=model.device), use_cache=False).logits
+        if vision:
+            specimen = vision.specimen()
+            seen = model(**vision.own(*specimen), use_cache=False).logits
         try:
-            model.set_attn_implementation(attention.NAME)
+            body.set_attn_implementation(attention.NAME)
             swap_layers(model, Projection)
             reason = None if _agree(_packed_logits(model), expected) else "packing changes its logits"
+            if vision and not reason:
+                packing = {"skerry_attention": TreeAttention(Forest([specimen[0]])), "use_cache": False}
+                positions = torch.arange(len(specimen[0]), device=model.device)[None]
+                logits = model(**vision.embedded(*specimen), position_ids=positions, **packing).logits
+                reason = None if _agree(logits, seen) else "its image tokens have positions or attention of their own"
         except Exception as error:
             reason = f"it does not run packed: {first_line(error)}"
     if reason is None:
@@ -68,7 +78,7 @@ def try_sharing(model: Any, max_context_tokens: int | None) -> str | None:
     else:
         for layer in llama_layers(model):
             vars(layer).pop("forward", None)
-        model.set_attn_implementation(own)
+        body.set_attn_implementation(own)
     return reason
 
 

@@ -19,8 +19,6 @@ from skerry.rollout.ledger import Ledger
 from skerry.rollout.triage import Triage
 from skerry.runtime.halt import Halt
 
-CLEANUP_SECONDS = 5
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -33,11 +31,17 @@ class Plan:
 
 class Scheduler:
     def __init__(
-        self, config: RolloutConfig, plan: Plan, play: Callable[[Group], Awaitable[None]], ledger: Ledger, halt: Halt
+        self,
+        config: RolloutConfig,
+        plan: Plan,
+        play: Callable[[Group], Awaitable[None]],
+        ledger: Ledger,
+        halt: Halt,
+        cleanup_seconds: float,
     ) -> None:
         self._config, self._plan, self._play, self._ledger, self._halt = config, plan, play, ledger, halt
         self._triage = Triage(config, ledger.notice)
-        self._version = ledger.step
+        self._version, self._cleanup_seconds = ledger.step, cleanup_seconds
         self._running: dict[str, asyncio.Task[None]] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
         self._durations: deque[float] = deque(maxlen=256)
@@ -65,7 +69,7 @@ class Scheduler:
         for group in list(self._running):
             self._cancel(group)
         if self._cancelled:
-            await asyncio.wait(self._cancelled, timeout=CLEANUP_SECONDS)
+            await asyncio.wait(self._cancelled, timeout=self._cleanup_seconds)
 
     def _fill(self) -> None:
         horizon = min(self._version + self._config.max_staleness + 1, self._plan.steps or math.inf)

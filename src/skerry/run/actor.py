@@ -3,21 +3,26 @@
 import asyncio
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from skerry.agents.player import Player, SingleTurn
-from skerry.agents.rendering import Renderer, TemplateFailed
+from skerry.agents.messages import normalise, opening
+from skerry.agents.own_loop import OwnLoopAgent
+from skerry.agents.player import Player
+from skerry.agents.rendering import Renderer
 from skerry.agents.session import Sampler
+from skerry.agents.tool_calls import CallParser
 from skerry.config import Config
+from skerry.data.tasks import TaskSet
 from skerry.engines.batcher import Batcher
 from skerry.engines.embedded import EmbeddedEngine
 from skerry.engines.protocol import Sampling
-from skerry.errors import RunError, UsageError
+from skerry.errors import BadMessages, MediaUnresolved, RunError, UsageError
 from skerry.models import loading
 from skerry.records import Group, derive_seed
 from skerry.rollout.evaluation import evaluate
@@ -25,41 +30,50 @@ from skerry.run.inputs import Inputs
 from skerry.runtime.halt import Halt
 from skerry.runtime.hosts import Host, ProcessHost, ThreadHost, WorkerDied, WorkerError
 
+Play = Callable[[Group], Awaitable[None]]
+
 
 class ModelFiles:
     """What is known of the model without its weights."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, has_images: bool) -> None:
         device = loading.choose_device(config.device)
         model_config = loading.load_config(config.model)
         limit = loading.context_limit(model_config, config.rollout.max_context_tokens)
-        self.spec = loading.ModelSpec(config.model, device, loading.choose_precision(config.precision, device), limit)
-        tokenizer = loading.load_tokenizer(config.model)
-        self.renderer = Renderer(tokenizer, config.chat_template, config.chat_template_kwargs)
+        sees = loading.choose_vision(config.vision, has_images, config.model, model_config)
+        precision, vision = (
+            loading.choose_precision(config.precision, device),
+            config.processor_kwargs if sees else None,
+        )
+        self.spec = loading.ModelSpec(config.model, device, precision, limit, vision)
+        tokenizer, processor = loading.load_tokenizer(config.model), loading.load_processor(self.spec)
+        if processor and processor.chat_template:
+            tokenizer.chat_template = processor.chat_template
+        image_id = model_config.image_token_id if sees else -1
+        self.renderer = Renderer(tokenizer, config.chat_template, config.chat_template_kwargs, processor, image_id)
         self.stop_ids = loading.load_stop_ids(config.model, model_config, tokenizer) | set(config.rollout.stop_ids)
 
 
 class Actor:
     def __init__(self, config: Config, inputs: Inputs, files: ModelFiles) -> None:
-        self._config, self._inputs, self._files = config, inputs, files
-        self._agent = SingleTurn(config.data.system)
-        self.rewards, self.eval_sets = inputs.rewards, inputs.eval_sets
+        self._config, self._files, self.casts, self.eval_sets = config, files, inputs.casts, inputs.eval_sets
+        self._parsers = [CallParser(files.renderer, cast.config) for cast in self.casts]
         for tasks in [*inputs.train_sets, *inputs.eval_sets.values()]:
-            if tasks.has_chats and not files.renderer.has_template:
-                raise UsageError(
-                    "The prompts are chats, but the model has no chat template. Set chat_template to a Jinja file."
-                )
-            try:
-                files.renderer.encode(self._agent.messages(tasks.task(0, 0)))
-            except TemplateFailed as error:
-                raise UsageError(f"{error}. See chat_template and data.system.") from None
+            self._try_template(tasks)
 
     async def start(
         self, stack: AsyncExitStack, device: Executor, halt: Halt, weights: str, version: int
     ) -> str | None:
         """Load the model in `weights` as policy `version`. Returns a notice if it cannot take the fast path."""
-        stack.push_async_callback(self.rewards.close)
-        await self.rewards.start()
+        if served := [cast.agent for cast in self.casts if isinstance(cast.agent, OwnLoopAgent)]:
+            from skerry.agents.gateway.server import Gateway  # only such runs wait for its imports
+
+            gateway = Gateway(self._config.gateway, Path(self._config.model).name)
+            await gateway.start(stack)
+            for agent in served:
+                agent.gateway = gateway
+        for cast in self.casts:
+            await cast.start(stack)
         spec = dataclasses.replace(self._files.spec, name=weights)
         arguments = (self._config.engine, self._files.renderer.tokenizer, version)
         if self._config.engine.placement == "colocated":
@@ -72,7 +86,7 @@ class Actor:
         stack.callback(self.engine.close)
         return why_unshared and f"This model runs on its own forward and shares no prefixes, because {why_unshared}."
 
-    def training_player(self) -> Player:
+    def training_player(self) -> Play:
         rollout = self._config.rollout
         return self._player(rollout.group_size, self._config.seed, rollout.max_new_tokens, rollout.temperature)
 
@@ -93,15 +107,36 @@ class Actor:
             config.repetition_penalty,
         )
         count, at_once = min(len(tasks), config.max_tasks or len(tasks)), rollout.max_concurrent_episodes
-        return await evaluate(name, tasks, count, version, player.play, -(-at_once // config.group_size), keep, status)
+        return await evaluate(name, tasks, count, version, player, -(-at_once // config.group_size), keep, status)
 
-    def _player(self, group_size: int, seed: int, *how: Any) -> Player:
+    def _player(self, group_size: int, seed: int, *how: Any) -> Play:
         rollout, files = self._config.rollout, self._files
         sampling = dataclasses.replace(Sampling(*how), stop_ids=files.stop_ids, stop=tuple(rollout.stop))
         limit = min(files.spec.max_context_tokens or self.engine.capacity, self.engine.capacity)
-        sampler = Sampler(self.engine, files.renderer, sampling, limit)
-        slots = asyncio.Semaphore(rollout.max_concurrent_episodes)
-        return Player(self._agent, sampler, self.rewards, group_size, seed, self._config.agent.timeout, slots)
+        slots, players = asyncio.Semaphore(rollout.max_concurrent_episodes), []
+        for cast, parser in zip(self.casts, self._parsers, strict=True):
+            limits = (limit, cast.config.max_turns, rollout.max_episode_tokens)
+            sampler = Sampler(self.engine, files.renderer, parser, sampling, *limits)
+            players.append(Player(cast.agent, sampler, cast.rewards, cast.config, group_size, seed, slots))
+        return lambda group: players[group.task.cast].play(group)
+
+    def _try_template(self, tasks: TaskSet) -> None:
+        agent, renderer, task = self.casts[tasks.cast].agent, self._files.renderer, tasks.task(0, 0)
+        if tasks.has_chats and not renderer.has_template:
+            raise UsageError(
+                "The prompts are chats, but the model has no chat template. Set chat_template to a Jinja file."
+            )
+        if not agent.needs_prompt:
+            task = dataclasses.replace(task, prompt="?", images=())
+        try:
+            if agent.needs_prompt or agent.tools:
+                renderer.render(normalise(opening(task, agent.system), {}), agent.tools)
+            if agent.tools:
+                self._parsers[tasks.cast].check()
+        except MediaUnresolved:
+            pass  # one bad image costs one task
+        except BadMessages as error:
+            raise UsageError(str(error) if agent.tools else f"{error}. See chat_template and data.system.") from None
 
     async def _start_apart(
         self, stack: AsyncExitStack, device: Executor, spec: loading.ModelSpec, arguments: tuple[Any, ...]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ FIXED = (
     *("model", "seed", "replay", "chat_template", "chat_template_kwargs"),
     *("data.train", "data.prompt", "data.answer", "data.system", "data.shuffle"),
     *("agent.reward", "agent.args", "agent.success", "agent.success_threshold"),
+    *("agent.tools", "agent.env", "agent.run", "data.images", "vision", "processor_kwargs"),
     *("rollout.groups_per_step", "rollout.group_size", "rollout.temperature", "rollout.max_staleness"),
 )
 OURS = ("config.toml", "episodes", "checkpoints", "model")
@@ -124,8 +126,12 @@ def _fixed_settings(config: Config, data_fingerprints: Sequence[str]) -> dict[st
     if config.chat_template and os.path.isfile(config.chat_template):
         fixed["chat_template"] = Path(config.chat_template).read_bytes().hex()
     fixed["data.train"] = [*data_fingerprints, *(source.weight for source in config.data.train)]
-    for part in fixed["agent.reward"].values():
-        part["fn"] = Path(part["fn"]).name
+    own_agents = (source["agent"] for source in settings["data"]["train"] if "agent" in source)
+    fixed["data.train"] += [
+        {key: agent.get(key) for key in ("reward", "tools", "env", "run", "args")} for agent in own_agents
+    ]
+    for key in ("data.train", "agent.reward", "agent.tools", "agent.env", "agent.run"):
+        fixed[key] = json.loads(re.sub(r'"/[^"]*/([^"/]+\.py:)', r'"\1', json.dumps(fixed[key])))
     # Digests, because these are long and arguments may hold a secret.
     for key in ("chat_template", "data.train", "data.system", "agent.reward", "agent.args"):
         fixed[key] = "sha256:" + hashlib.sha256(json.dumps(fixed[key], sort_keys=True).encode()).hexdigest()[:16]

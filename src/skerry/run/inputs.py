@@ -4,8 +4,9 @@ import math
 import os
 from pathlib import Path
 
-from skerry.agents.rewards import Rewards
-from skerry.config import Config
+from skerry.agents.cast import Cast
+from skerry.config import Config, Source
+from skerry.config_agent import AgentConfig
 from skerry.data.order import TaskOrder
 from skerry.data.tasks import TaskSet
 from skerry.errors import UsageError, suggestion
@@ -14,20 +15,28 @@ from skerry.rollout.scheduler import Plan
 
 
 class Inputs:
-    """The rewards and tasks. A replay has none of them."""
+    """The agents, rewards and tasks. A replay has none of them."""
 
     def __init__(self, config: Config, training: bool) -> None:
         _check_model_folder(config.model)
-        data = config.data
-        if training and not data.train:
+        self._config, data = config, config.data
+        self.casts: list[Cast] = []
+        self._sections: list[AgentConfig] = []
+        is_blank = not data.train and not data.eval and bool(config.agent.env or config.agent.run)
+        train: list[Source | int] = [1] if is_blank else [*data.train]
+        evals: dict[str, Source | int] = (
+            {"test": config.eval.max_tasks} if is_blank and config.eval.max_tasks else {**data.eval}
+        )
+        if training and not train:
             raise UsageError("data.train is required: a JSONL file, a folder or a hub id.")
-        if not training and not data.eval:
-            raise UsageError("data.eval is required: a JSONL file, a folder or a hub id.")
-        self.rewards = Rewards(config.agent)
-        needed = self.rewards.columns
-        self.train_sets = [TaskSet(source, data, "data.train", needed) for source in data.train if training]
-        self.eval_sets = {name: TaskSet(source, data, "data.eval", needed) for name, source in data.eval.items()}
-        self._config = config
+        if training and is_blank and not config.steps:
+            raise UsageError("steps is required, since without data.train there are no epochs.")
+        if not training and not evals:
+            advice = "or else eval.max_tasks" if is_blank else "a JSONL file, a folder or a hub id"
+            raise UsageError(f"data.eval is required: {advice}.")
+        self.train_sets = [self._tasks(source, "data.train") for source in train if training]
+        self.eval_sets = {name: self._tasks(source, "data.eval") for name, source in evals.items()}
+        self.has_images = any(tasks.has_images for tasks in [*self.train_sets, *self.eval_sets.values()])
 
     def plan(self) -> tuple[Plan, int]:
         """The plan, and the steps that it takes if nothing is dropped."""
@@ -37,6 +46,17 @@ class Inputs:
             return Plan(order.__getitem__, steps=config.steps), config.steps
         positions = (config.epochs or 1) * order.epoch_size
         return Plan(order.__getitem__, positions=positions), math.ceil(positions / config.rollout.groups_per_step)
+
+    def _tasks(self, source: Source | int, setting: str) -> TaskSet:
+        config = self._config
+        section = getattr(source, "agent", None) or config.agent
+        if section not in self._sections:
+            self._sections.append(section)
+            self.casts.append(Cast(section, config.data.system, config.debug))
+        index = self._sections.index(section)
+        return TaskSet(
+            source, config.data, setting, self.casts[index].columns, self.casts[index].agent.needs_prompt, index
+        )
 
 
 def recording(config: Config) -> Recording | None:

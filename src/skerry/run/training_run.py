@@ -63,14 +63,16 @@ class TrainingRun:
             self.rollouts = Replay(self._source, self.steps, self.ledger)
         else:
             actor, plan = self._source
-            self.rollouts = Scheduler(config.rollout, plan, actor.training_player().play, self.ledger, self.halt)
+            # An environment's step is interrupted first, and then it is closed.
+            cleanup = 2 * max(cast.config.cleanup_seconds for cast in actor.casts)
+            self.rollouts = Scheduler(config.rollout, plan, actor.training_player(), self.ledger, self.halt, cleanup)
         stack.push_async_callback(self.rollouts.close)
 
     async def between_steps(self, last: bool = False) -> None:
         """Evaluate and save, if either is due."""
         step, config = self.ledger.step, self.config
-        if self._actor:
-            self._actor.rewards.trainer_state = {"global_step": step, "max_steps": self.steps}
+        for cast in self._actor.casts if self._actor else ():
+            cast.rewards.trainer_state = {"global_step": step, "max_steps": self.steps}
         if last or not step or (config.eval.every and step % config.eval.every == 0):
             await self.halt.guard(self._evaluate(step))
         score, best, newest = self._score(step), self._folder.checkpoints.best, self._folder.checkpoints.newest

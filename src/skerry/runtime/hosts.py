@@ -1,31 +1,42 @@
-"""An object that lives off the event loop, on a thread or in a process, and is called by method name."""
+"""An object that lives on a thread or in a process, and is called by method name."""
 
 import asyncio
 import contextlib
+import functools
+import inspect
+import itertools
 import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
 from typing import Any, Protocol
 
 import cloudpickle
 
-from skerry.runtime.worker import HEADER
+from skerry.runtime.worker import CALL, CANCEL, HEADER, REPLY, outcome
+
+Callback = Callable[..., Coroutine[Any, Any, Any]]
 
 
 class Host(Protocol):
     @property
     def in_process(self) -> bool: ...
 
-    async def call(self, method: str, *args: Any) -> Any: ...
+    @property
+    def alive(self) -> bool: ...
+
+    async def call(self, method: str, *args: Any, callback: Callback | None = None) -> Any:
+        """With `callback`, the method gets one more argument: a function that calls it and returns a `Future`."""
 
     async def close(self) -> None: ...
 
 
 class ThreadHost:
-    in_process = True
+    """Plain methods run on the executor, and asynchronous ones on the caller's event loop."""
+
+    in_process = alive = True
 
     def __init__(self, executor: Executor, guest: Any) -> None:
         self._executor, self._guest = executor, guest
@@ -34,8 +45,13 @@ class ThreadHost:
     async def start(cls, executor: Executor, factory: Callable[..., Any], *args: Any) -> "ThreadHost":
         return cls(executor, await asyncio.wrap_future(executor.submit(factory, *args)))
 
-    async def call(self, method: str, *args: Any) -> Any:
-        return await asyncio.wrap_future(self._executor.submit(getattr(self._guest, method), *args))
+    async def call(self, method: str, *args: Any, callback: Callback | None = None) -> Any:
+        function, loop = getattr(self._guest, method), asyncio.get_running_loop()
+        if callback is not None:
+            args += (lambda *given: asyncio.run_coroutine_threadsafe(callback(*given), loop),)
+        if inspect.iscoroutinefunction(function):
+            return await function(*args)
+        return await asyncio.wrap_future(self._executor.submit(function, *args))
 
     async def close(self) -> None:
         self._guest = None
@@ -53,6 +69,7 @@ class ProcessHost:
     """A child that can be killed alone, keeps state between calls, and ends when this process does.
 
     It is not multiprocessing's, which would run the user's script again and cannot take a notebook's functions.
+    A call that is cancelled is interrupted, and if it has not ended after `grace` seconds the process is killed.
     """
 
     in_process = False
@@ -60,17 +77,17 @@ class ProcessHost:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin is not None
         assert process.stdout is not None
-        self._process, self._requests, self._replies = process, process.stdin, process.stdout
-        self._turn = asyncio.Lock()
+        self._process, self._requests, self._keys = process, process.stdin, itertools.count()
+        self._calls: dict[int, tuple[asyncio.Future[tuple[Any, Any]], Callback | None]] = {}
+        self._serving: dict[int, asyncio.Task[Any]] = {}
+        self.grace, self.alive, self.was_interrupted = 0.0, True, False
+        self._reader = asyncio.create_task(self._read(process.stdout))
 
     @classmethod
     async def start(cls, factory: Callable[..., Any], *args: Any) -> "ProcessHost":
         guest = cloudpickle.dumps((factory, args))
         process = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-P",
-            "-m",
-            "skerry.runtime.worker",
+            *(sys.executable, "-P", "-m", "skerry.runtime.worker"),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)},
@@ -78,44 +95,84 @@ class ProcessHost:
         )
         host = cls(process)
         try:
-            await host._exchange(guest)
+            await host._exchange([guest], None)
         except BaseException:
             await host.close()
             raise
         return host
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    async def call(self, method: str, *args: Any) -> Any:
-        """A call that is cancelled kills the process, because nothing else can stop it."""
-        return await self._exchange(pickle.dumps((method, args)))
+    async def call(self, method: str, *args: Any, callback: Callback | None = None) -> Any:
+        return await self._exchange([pickle.dumps(method), pickle.dumps((args, callback is not None))], callback)
 
     async def close(self) -> None:
         self._kill()
-        await self._process.wait()
+        await asyncio.shield(self._reader)
 
-    async def _exchange(self, request: bytes) -> Any:
-        async with self._turn:
-            try:
-                self._requests.writelines([HEADER.pack(len(request)), request])
-                await self._requests.drain()
-                (size,) = HEADER.unpack(await self._replies.readexactly(HEADER.size))
-                result, error = pickle.loads(await self._replies.readexactly(size))
-            except (asyncio.IncompleteReadError, ConnectionError):
-                code = await self._process.wait()
-                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-                raise WorkerDied(f"its process {how}") from None
-            except asyncio.CancelledError:
-                self._kill()
-                raise
+    async def _exchange(self, request: list[bytes], callback: Callback | None) -> Any:
+        if not self.alive:
+            raise await asyncio.shield(self._reader)
+        key, loop = next(self._keys), asyncio.get_running_loop()
+        reply: asyncio.Future[tuple[Any, Any]] = loop.create_future()
+        self._calls[key] = reply, callback
+        self._send(CALL, key, *request)
+        try:
+            result, error = await asyncio.shield(reply)
+        except asyncio.CancelledError:
+            self.was_interrupted = True
+            self._send(CANCEL, key)
+            last_resort = loop.call_later(self.grace, self._kill)
+            reply.add_done_callback(lambda _: last_resort.cancel())
+            await asyncio.shield(reply)
+            raise
         if error is not None:
             raise WorkerError(error) if isinstance(error, str) else error
         return result
 
+    async def _read(self, replies: asyncio.StreamReader) -> WorkerDied:
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                kind, key, size = HEADER.unpack(await replies.readexactly(HEADER.size))
+                body = await replies.readexactly(size)
+                if kind == REPLY:
+                    self._calls.pop(key)[0].set_result(_unpickled(body))
+                elif kind == CALL:
+                    self._serving[key] = asyncio.create_task(self._serve(body))
+                    self._serving[key].add_done_callback(functools.partial(self._served, key))
+                elif key in self._serving:
+                    self._serving[key].cancel()
+        self._kill()
+        code = await self._process.wait()
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        for reply, _ in self._calls.values():
+            reply.set_result((None, WorkerDied(f"its process {how}")))
+        for task in self._serving.values():
+            task.cancel()
+        return WorkerDied(f"its process {how}")
+
+    async def _serve(self, body: bytes) -> Any:
+        call, args = pickle.loads(body)
+        if call not in self._calls or (callback := self._calls[call][1]) is None:
+            raise RuntimeError("The call that this belongs to has ended.")
+        return await callback(*args)
+
+    def _served(self, key: int, _: object) -> None:
+        self._send(REPLY, key, outcome(self._serving.pop(key).result))
+
+    def _send(self, kind: int, key: int, *body: bytes) -> None:
+        if self.alive:
+            self._requests.writelines([HEADER.pack(kind, key, sum(map(len, body))), *body])
+
     def _kill(self) -> None:
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-        self._requests.close()
+        """The whole group, so that what the guest has started ends with it."""
+        if self.alive:
+            self.alive = False
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._requests.close()
+
+
+def _unpickled(body: bytes) -> tuple[Any, Any]:
+    try:
+        return pickle.loads(body)
+    except Exception as error:
+        return None, f"its result cannot be sent between processes: {error!r}"

@@ -21,7 +21,7 @@ COLUMNS = {
 
 
 class Console:
-    def __init__(self) -> None:
+    def __init__(self, live: bool = True) -> None:
         self._terminal = Terminal(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar = Progress(
             *(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()),
@@ -31,7 +31,7 @@ class Console:
             redirect_stdout=False,
             refresh_per_second=2,
             speed_estimate_period=3600,
-            disable=not self._terminal.is_terminal,
+            disable=not (live and self._terminal.is_terminal),
         )
         self._task = self._bar.add_task("loading", total=None)
         self._reader = MetricsReader()

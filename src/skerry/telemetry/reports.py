@@ -1,5 +1,6 @@
 """What `skerry metrics`, `skerry episodes` and `skerry audit` print. They also work while the run goes on."""
 
+import base64
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,7 +52,9 @@ def _describe(group: Group, heading: dict[str, Any], reason: str | None, tokens:
             "messages": episode.messages,
             "reward": episode.reward,
             "drop_reason": episode.drop_reason or reason,
+            "branches": episode.branches,
             "parts": episode.parts,
+            "turn_rewards": episode.turn_rewards,
             "truncated": episode.truncated,
             "action_tokens": episode.action_tokens,
             "info": episode.info,
@@ -59,4 +62,5 @@ def _describe(group: Group, heading: dict[str, Any], reason: str | None, tokens:
         }
         if tokens:
             record["turns"] = [{name: getattr(turn, name) for name in turn.__slots__} for turn in episode.turns]
+            record["images"] = {digest: base64.b64encode(image).decode() for digest, image in episode.images.items()}
         yield record

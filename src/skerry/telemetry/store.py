@@ -1,7 +1,9 @@
 """Whole groups on disk, a line each. The tape holds each one's summary and offset."""
 
+import base64
 import dataclasses
 import json
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +14,7 @@ from skerry.telemetry.tape import Log
 
 FORMAT = 1
 Kind = Literal["train", "eval"]
-EPISODE_FIELDS = [field.name for field in dataclasses.fields(Episode) if field.name != "turns"]
+EPISODE_FIELDS = [field.name for field in dataclasses.fields(Episode) if field.name not in ("turns", "images")]
 
 
 class Store(Log):
@@ -64,7 +66,9 @@ def encode(group: Group) -> dict[str, Any]:
             turns.append([kept, turn.context[kept:], turn.ids, turn.logprobs, turn.versions, turn.finish])
             before = turn.context + turn.ids
         opening = episode.turns[0].context if episode.turns else opening
-        episodes.append({name: getattr(episode, name) for name in EPISODE_FIELDS} | {"turns": turns})
+        episodes.append(
+            {name: getattr(episode, name) for name in EPISODE_FIELDS} | {"turns": turns, "images": list(episode.images)}
+        )
     task = group.task
     return {
         "format": FORMAT,
@@ -73,6 +77,7 @@ def encode(group: Group) -> dict[str, Any]:
         "attempt": group.attempt,
         "version": group.version,
         "episodes": episodes,
+        "images": {d: base64.b64encode(c).decode() for d, c in ChainMap(*(e.images for e in group.episodes)).items()},
     }
 
 
@@ -80,6 +85,7 @@ def decode(record: dict[str, Any]) -> Group:
     if record["format"] != FORMAT:
         raise UsageError(f"These episodes have format {record['format']}. They need a newer Skerry.")
     group = Group(record["id"], Task(**record["task"]), record["attempt"], record["version"])
+    images = {digest: base64.b64decode(content) for digest, content in record["images"].items()}
     opening: list[int] = []
     for stored in record["episodes"]:
         turns, before = [], opening
@@ -87,7 +93,8 @@ def decode(record: dict[str, Any]) -> Group:
             turns.append(Turn(before[:kept] + added, *rest))
             before = turns[-1].context + turns[-1].ids
         opening = turns[0].context if turns else opening
-        group.episodes.append(Episode(**stored | {"turns": turns}))
+        shown = {digest: images[digest] for digest in stored["images"]}
+        group.episodes.append(Episode(**stored | {"turns": turns, "images": shown}))
     return group
 
 

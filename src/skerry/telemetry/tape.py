@@ -35,7 +35,7 @@ class Log:
 
     def append(self, record: dict[str, Any]) -> int:
         """Returns the line's offset. Once this returns, the line survives `kill -9`."""
-        line = json.dumps(record, separators=(",", ":"), default=str).encode() + b"\n"
+        line = json.dumps(record, separators=(",", ":"), default=str, skipkeys=True).encode() + b"\n"
         self._file.write(line)
         self._file.flush()
         self.size += len(line)

@@ -94,4 +94,5 @@ def _micro_batch(strands: Sequence[Strand], policy: Policy) -> MicroBatch:
         np.concatenate([strand.sampler_logprobs for strand in strands]),
     )
     terms = Terms(*(policy.tensor(column).to(torch.float32) for column in columns))
-    return MicroBatch(Packed(forest, parents, targets), terms)
+    images = {digest: content for strand in strands for digest, content in strand.owner.episode.images.items()}
+    return MicroBatch(Packed(forest, parents, targets, images), terms)

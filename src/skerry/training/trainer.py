@@ -95,7 +95,7 @@ class Trainer:
         return self._between_steps
 
     def export(self, folder: Path, tokenizer: Any, template_kwargs: dict[str, Any], precision: str) -> None:
-        save_model(self.policy.model, tokenizer, folder, template_kwargs, precision)
+        save_model(self.policy.model, tokenizer, folder, template_kwargs, precision, self.policy.processor)
 
     def save(self, folder: Path, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
         self.export(folder, tokenizer, template_kwargs, "fp32")

@@ -1,0 +1,40 @@
+"""One `[agent]` section, found and checked: its agent and its rewards."""
+
+from contextlib import AsyncExitStack
+
+from skerry.agents.agent import Agent
+from skerry.agents.environments import EnvironmentAgent
+from skerry.agents.own_loop import OwnLoopAgent
+from skerry.agents.rewards import Rewards
+from skerry.agents.tools import ToolAgent
+from skerry.config_agent import AgentConfig
+from skerry.errors import UsageError
+
+NEVER = 1e9  # seconds
+
+
+class Cast:
+    def __init__(self, config: AgentConfig, system: str | None, debug: bool) -> None:
+        if debug:  # a breakpoint must not run into a deadline
+            config = config.model_copy(update=dict.fromkeys(("timeout", "tool_timeout"), NEVER))
+        self.config, self.agent = config, Agent(system)
+        for chosen, kind in ((config.tools, ToolAgent), (config.env, EnvironmentAgent), (config.run, OwnLoopAgent)):
+            if chosen:
+                self.agent = kind(config, system, debug)
+        if not config.reward and not self.agent.reward_name:
+            raise UsageError('agent.reward is required: "math", "exact", "file.py:function" or "module:function".')
+        if self.agent.reward_name in config.reward:
+            raise UsageError(
+                f'agent.reward: "{self.agent.reward_name}" names the agent\'s own part. Take another name.'
+            )
+        self.rewards = Rewards(config, self.agent.reward_name, debug)
+        self.columns = self.rewards.columns | self.agent.columns
+        if unused := config.args.keys() - self.rewards.takes - self.agent.takes:
+            raise UsageError(f'agent.args.{min(unused)}: none of your functions takes "{min(unused)}".')
+
+    async def start(self, stack: AsyncExitStack) -> None:
+        stack.push_async_callback(self.rewards.close)
+        await self.rewards.start()
+        if self.agent.workers:
+            stack.push_async_callback(self.agent.workers.close)
+            await self.agent.workers.warm_up(self.agent.is_async)

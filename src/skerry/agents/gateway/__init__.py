@@ -1,0 +1,1 @@
+"""An HTTP front for sessions, in the shapes of OpenAI's and Anthropic's APIs."""

@@ -1,0 +1,153 @@
+"""The gateway's server. Each episode has a secret key, which opens its own session and ends with it."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+import resource
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pydantic
+from aiohttp import web
+
+from skerry.agents.gateway.anthropic import MessagesRequest, anthropic_error
+from skerry.agents.gateway.chat import ChatRequest
+from skerry.agents.gateway.dialect import Dialect, Event, Question, openai_error
+from skerry.agents.gateway.responses import ResponsesRequest
+from skerry.agents.session import Session
+from skerry.config_agent import GatewayConfig
+from skerry.errors import BadMessages, Refusal, RunError, UsageError
+from skerry.records import Message
+
+DIALECTS = {"/v1/chat/completions": ChatRequest, "/v1/responses": ResponsesRequest, "/v1/messages": MessagesRequest}
+
+
+@dataclass
+class Guest:
+    session: Session
+    earlier: dict[str, list[Message]] = field(default_factory=dict)
+    requests: set[asyncio.Task[Any]] = field(default_factory=set)
+
+
+class Gateway:
+    def __init__(self, config: GatewayConfig, model: str) -> None:
+        self._config, self.model, self.url = config, model, ""
+        self._guests: dict[bytes, Guest] = {}  # by the key's digest, so that a look-up's time says nothing of a key
+
+    async def start(self, stack: contextlib.AsyncExitStack) -> None:
+        # Each open session holds a socket, and the usual soft limit is 1,024 files.
+        with contextlib.suppress(ValueError, OSError):
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        app = web.Application(client_max_size=self._config.max_body_bytes)
+        for path, dialect in DIALECTS.items():
+            app.router.add_post(path, functools.partial(self._guarded, functools.partial(self._complete, dialect)))
+        app.router.add_post("/v1/messages/count_tokens", functools.partial(self._guarded, self._count))
+        app.router.add_get("/v1/models", functools.partial(self._guarded, self._list_models))
+        app.router.add_route("*", "/{path:.*}", functools.partial(self._guarded, _not_found))
+        logger = logging.getLogger(__name__)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=logger, shutdown_timeout=1)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        host, _, port = self._config.listen.rpartition(":")
+        try:
+            await web.TCPSite(runner, host.strip("[]"), int(port), backlog=4096).start()
+        except (OSError, OverflowError) as error:
+            raise UsageError(f'gateway.listen = "{self._config.listen}": {error}.') from None
+        reachable = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
+        self.url = (
+            (self._config.public_url or f"http://{reachable}:{runner.addresses[0][1]}").rstrip("/").removesuffix("/v1")
+        )
+
+    @contextlib.contextmanager
+    def admit(self, session: Session) -> Iterator[str]:
+        key = f"sk-{secrets.token_urlsafe(32)}"
+        self._guests[_digest(key)] = Guest(session)
+        try:
+            yield key
+        finally:
+            for request in self._guests.pop(_digest(key)).requests:
+                request.cancel()
+
+    async def _guarded(
+        self, handler: Callable[[web.Request, Guest], Awaitable[web.StreamResponse]], request: web.Request
+    ) -> web.StreamResponse:
+        def refuse(status: int, error: Exception) -> web.Response:
+            shape = anthropic_error if request.path.startswith("/v1/messages") else openai_error
+            return web.json_response(shape(status, error), status=status)
+
+        # An SDK may add a second key from its environment.
+        keys = (request.headers.get("x-api-key", ""), request.headers.get("Authorization", "").partition(" ")[2])
+        guest, task = next(filter(None, (self._guests.get(_digest(key)) for key in keys)), None), asyncio.current_task()
+        if guest is None or task is None:
+            return refuse(401, Exception("The API key is wrong, or its episode has ended."))
+        guest.requests.add(task)
+        try:
+            return await handler(request, guest)
+        except web.HTTPException as error:
+            return refuse(error.status, Exception(error.text))
+        except Refusal as refusal:
+            return refuse(400, refusal)
+        except RunError as error:
+            return refuse(500, error)
+        finally:
+            guest.requests.discard(task)
+
+    async def _complete(self, kind: Any, request: web.Request, guest: Guest) -> web.StreamResponse:
+        session, (body, question) = guest.session, await self._read(kind, request, guest)
+        messages = session.adopt(question.messages, read_files=False)
+        reply = await session.serve(messages, question.tools, question.max_tokens, question.stop)
+        answer = body.answer(reply, self.model, guest.earlier)
+        if body.stream:
+            response = web.Response(text="".join(map(_frame, body.events(answer))), content_type="text/event-stream")
+        else:
+            response = web.json_response(answer)
+        # Before it is sent, since the agent may be done before this task runs again.
+        session.commit(reply)
+        try:
+            await response.prepare(request)
+            await response.write_eof()
+        except ConnectionError:
+            session.revoke(reply)
+        return response
+
+    async def _count(self, request: web.Request, guest: Guest) -> web.StreamResponse:
+        _, question = await self._read(MessagesRequest, request, guest)
+        _, ids = guest.session.encode(guest.session.adopt(question.messages, read_files=False), question.tools)
+        return web.json_response({"input_tokens": len(ids)})
+
+    async def _list_models(self, request: web.Request, guest: Guest) -> web.StreamResponse:
+        model = {"id": self.model, "object": "model", "type": "model", "created": 0, "owned_by": "skerry"}
+        model |= {"display_name": self.model, "max_model_len": guest.session.sampler.max_context_tokens}
+        return web.json_response({"object": "list", "data": [model], "has_more": False})
+
+    async def _read(self, kind: Any, request: web.Request, guest: Guest) -> tuple[Dialect, Question]:
+        if (request.content_length or 0) > self._config.max_body_bytes:
+            raise web.HTTPRequestEntityTooLarge(self._config.max_body_bytes, request.content_length or 0)
+        content = await request.read()
+        try:
+            body = kind.model_validate_json(content)
+            return body, body.question(guest.earlier)
+        except pydantic.ValidationError as invalid:
+            error = invalid.errors()[0]
+            raise BadMessages(f"{'.'.join(map(str, error['loc'])) or 'body'}: {error['msg']}") from None
+        except (KeyError, TypeError) as error:
+            raise BadMessages(f"A message lacks a field, or has one of the wrong type ({error!r:.80}).") from None
+
+
+async def _not_found(request: web.Request, _: Guest) -> web.StreamResponse:
+    raise web.HTTPNotFound(text=f"The gateway serves POST {', '.join(DIALECTS)} and GET /v1/models.")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+def _frame(event: Event) -> str:
+    name, data = event
+    return (f"event: {name}\n" if name else "") + f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"

@@ -1,0 +1,84 @@
+"""`agent.run`: the user's function drives the episode, through the gateway or through `session.chat`."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from skerry.agents.agent import LodgedAgent
+from skerry.agents.functions import Signature, is_async, resolve, user_errors
+from skerry.agents.scores import Score, read_verdict, record
+from skerry.agents.session import Session
+from skerry.config_agent import AgentConfig
+from skerry.records import Message, Task
+from skerry.runtime.hosts import Host
+from skerry.runtime.workers import Workers
+
+if TYPE_CHECKING:
+    from skerry.agents.gateway.server import Gateway
+
+GIVEN = {"task", "prompt", "seed", "session"}
+Ask = Callable[..., "Future[str]"]
+
+
+@dataclass(frozen=True)
+class AgentSession:
+    """What the user's function gets as `session`. The key works until the function returns."""
+
+    anthropic_url: str
+    api_key: str = field(repr=False)
+    model: str
+    seed: int
+    _chat: Callable[[list[Message]], Any] = field(repr=False)
+
+    @property
+    def base_url(self) -> str:
+        return f"{self.anthropic_url}/v1"
+
+    def chat(self, messages: list[Message]) -> Any:
+        """The reply's text. An `async` function awaits it, and a plain one just calls it."""
+        return self._chat(messages)
+
+
+class Solver:
+    def __init__(self, config: AgentConfig) -> None:
+        assert config.run is not None
+        self._function = resolve(config.run, "agent.run", {})
+        self.signature, self.is_async = Signature(self._function, "the agent", config.args), is_async(self._function)
+
+    def solve(self, given: dict[str, Any], access: tuple[Any, ...], ask: Ask) -> Score:
+        with user_errors():
+            return read_verdict(self._call(given, access, lambda messages: ask(messages).result()))
+
+    async def solve_async(self, given: dict[str, Any], access: tuple[Any, ...], ask: Ask) -> Score:
+        async def chat(messages: list[Message]) -> str:
+            return await asyncio.wrap_future(ask(messages))
+
+        with user_errors():
+            return read_verdict(await self._call(given, access, chat))
+
+    def _call(self, given: dict[str, Any], access: tuple[Any, ...], chat: Callable[..., Any]) -> Any:
+        session = AgentSession(access[0], access[1], access[2], given["seed"], chat)
+        return self._function(**self.signature.fill(given | {"session": session}))
+
+
+class OwnLoopAgent(LodgedAgent):
+    needs_prompt, reward_name = False, "run"
+    gateway: "Gateway"
+
+    def __init__(self, config: AgentConfig, system: str | None, debug: bool) -> None:
+        super().__init__(system)
+        solver, self._taken = Solver(config), {"run", *config.reward}
+        self.is_async, self.takes = solver.is_async, set(solver.signature.args)
+        self.columns = dict.fromkeys(solver.signature.required - GIVEN, "the agent")
+        local = solver if debug else None
+        self.workers = Workers(
+            "agent.run", (Solver, config.without_rewards()), config.max_processes, config.cleanup_seconds, local
+        )
+
+    async def play(self, task: Task, session: Session, host: Host) -> None:
+        given = task.row | {"task": task.row, "prompt": task.prompt, "answer": task.answer, "seed": session.seed}
+        with self.gateway.admit(session) as key:
+            access, method = (self.gateway.url, key, self.gateway.model), "solve_async" if self.is_async else "solve"
+            record(session.episode, "run", await host.call(method, given, access, callback=session.chat), self._taken)
