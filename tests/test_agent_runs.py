@@ -1,6 +1,7 @@
 """Whole runs with agents, on tiny models."""
 
 import json
+import socket
 from pathlib import Path
 
 import pytest
@@ -29,9 +30,16 @@ def steer(logits, generations):
         yield token, row[token].item()
 
 
-def test_real_sdks_and_an_agent_framework_train_through_the_gateway_streaming_and_not(project, tmp_path, monkeypatch):
+def test_real_sdks_and_an_agent_framework_train_through_the_gateway_streaming_and_not(
+    project, tmp_path, monkeypatch, request
+):
     monkeypatch.setattr("skerry.engines.batcher.sample", steer)
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    proxy = socket.socket()
+    request.addfinalizer(proxy.close)
+    proxy.bind(("127.0.0.1", 0))  # it refuses every connection, so the clients must not use it
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+    monkeypatch.setenv("no_proxy", "elsewhere.test")
     clients = ("on_chat", "on_responses", "on_messages", "on_agents_sdk")
     rows = [{"client": client, "stream": stream} for client in clients for stream in (False, True)]
     Path(project["data"]["train"]).write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -51,14 +59,14 @@ def test_real_sdks_and_an_agent_framework_train_through_the_gateway_streaming_an
             )
 
 
-@pytest.mark.parametrize("example", ["calculator", "game", "compaction", "subprocess", "lights"])
+@pytest.mark.parametrize("example", ["calculator", "game", "compaction", "subprocess", "shapes"])
 def test_each_example_runs(example, tmp_path, model_of):
-    flags = {"model": model_of("idefics3" if example == "lights" else "llama"), "output": tmp_path, "steps": 1}
+    flags = {"model": model_of("idefics3" if example == "shapes" else "llama"), "output": tmp_path, "steps": 1}
     flags |= {"precision": "fp32", "rollout.groups_per_step": 1, "rollout.group_size": 2, "eval.max_tasks": 2}
     assert cli.main(["train", str(EXAMPLES / example / "config.toml"), *(f"--{k}={v}" for k, v in flags.items())]) == 0
     assert skerry.audit(tmp_path)["episodes"] == {"started": 2, "trained": 2, "pending": 0, "dropped": {}}
     row = skerry.metrics(tmp_path)[-1]
-    assert row["rollout/turns"] >= {"game": 3, "compaction": 14, "subprocess": 2}.get(example, 1)
+    assert row["rollout/turns"] >= {"compaction": 14, "subprocess": 2}.get(example, 1)
     assert (row["rollout/num_training_samples"] > 2) == (example == "compaction")
 
 

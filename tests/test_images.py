@@ -116,7 +116,7 @@ def test_observations_can_have_images(project, family, model_of):
 def test_an_image_that_is_missing_broken_or_cut_is_dropped_by_name(project, tmp_path):
     (tmp_path / "broken.png").write_text("not a picture")
     places = [{"role": "user", "content": [{"type": "image"}, {"type": "image"}]}]
-    cut = [{"role": "user", "content": [{"type": "text", "text": "x" * 189}, {"type": "image", "image": "red.png"}]}]
+    cut = [{"role": "user", "content": [{"type": "text", "text": "x" * 160}, {"type": "image", "image": "red.png"}]}]
     bad = [{"prompt": "?", "image": name} for name in ("missing.png", "broken.png")] + [
         {"prompt": places, "image": "red.png"}
     ]

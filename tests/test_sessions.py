@@ -97,7 +97,7 @@ def test_a_summary_a_retry_and_an_edit_start_branches_and_an_old_branch_can_go_o
     edited = [user("1"), assistant("no"), user("2")]
     episode = chat(Puppet(["ab"], style), start[:1], start, [user("Summary")], start[:1], edited, [*start, *start[1:]])
     assert [len(sample.turns) for sample in episode.samples()] == [3, 1, 1, 1]
-    assert len(episode.branches) == 4
+    assert episode.branches[:2] == [[*start, assistant("ab")], [user("Summary"), assistant("ab")]]
     assert_each_turn_is_in_one_sample_in_its_own_context(episode)
 
 

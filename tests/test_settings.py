@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 from runs import as_file, changed
 
@@ -12,6 +13,7 @@ import skerry
 from skerry import cli, config_file
 from skerry.config import Source
 from skerry.data import sources
+from skerry.run.inputs import Inputs
 
 ROOT = Path(__file__).parents[1]
 IMPORTS_TORCH = "import sys, skerry.cli as c\ntry: c.main(sys.argv[1:])\nfinally: print('torch' in sys.modules)"
@@ -122,6 +124,21 @@ def test_the_gsm8k_example_names_the_hub_and_takes_a_folder_by_flag(tmp_path, mo
     assert cli.main(["train", example, *(f"--{key}={value}" for key, value in flags.items())]) == 0
     for is_eval, question in ((False, "train?"), (True, "test?")):
         assert {e["task"]["question"] for e in skerry.episodes(tmp_path / "run", eval=is_eval)} == {question}
+
+
+def test_the_gsm8k_examples_hub_id_is_read_by_subset_and_split(tmp_path, monkeypatch):
+    """The datasets library takes a folder of the hub's layout for the repository of that name."""
+    config = config_file.load(ROOT / "examples/gsm8k.toml")
+    files = [{"split": split, "path": f"main/{split}-*"} for split in ("train", "test")]
+    for split in ("train", "test"):
+        table = datasets.Dataset.from_dict({"question": [f"{split}?"], "answer": ["#### 2"]})
+        table.to_parquet(tmp_path / f"openai/gsm8k/main/{split}-00000-of-00001.parquet")
+    card = {"configs": [{"config_name": name, "data_files": files} for name in ("socratic", "main")]}
+    (tmp_path / "openai/gsm8k/README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    inputs = Inputs(config, training=True)
+    assert [tasks.task(0, 0).prompt for tasks in (*inputs.train_sets, inputs.eval_sets["test"])] == ["train?", "test?"]
 
 
 def test_a_hub_id_that_does_not_load_is_a_usage_error():

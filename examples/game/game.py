@@ -3,25 +3,25 @@ import re
 
 import skerry
 
+COLOURS = ["red", "green", "blue", "yellow", "black", "white"]
+THINGS = ["key", "coin", "ring", "map", "book", "pen", "hat", "cup", "ball", "bell", "shoe", "lamp", "fish", "rope"]
 
-class RunningTotal:
-    """The model keeps a total over several turns. Each turn after the first needs its own last answer."""
 
-    def __init__(self, turns: int = 3) -> None:
-        self.turns = turns
+class Boxes:
+    """The model opens a box, and must then say what was in it. So the right answer depends on its own first move."""
 
     def reset(self, seed: int) -> str:
-        self.random, self.turn = random.Random(seed), 0
-        first, second = self.random.randint(2, 49), self.random.randint(2, 49)
-        self.total = first + second
-        return f"What is {first} + {second}?"
+        rng = random.Random(seed)
+        self.boxes = dict(zip(rng.sample(COLOURS, 3), rng.sample(THINGS, 3), strict=True))
+        self.opened: str | None = None
+        facts = " ".join(f"The {colour} box holds a {thing}." for colour, thing in self.boxes.items())
+        return f"{facts} Which box do you open?"
 
     def step(self, action: str) -> skerry.Feedback:
-        numbers = re.findall(r"\d+", action)
-        reward = (numbers[-1:] == [str(self.total)]) / self.turns
-        self.turn += 1
-        if self.turn == self.turns:
-            return skerry.Feedback(reward=reward, done=True)
-        more = self.random.randint(2, 9)
-        self.total += more
-        return skerry.Feedback(f"Now add {more} to that.", reward)
+        words = set(re.findall(r"\w+", action.lower()))
+        if self.opened:
+            return skerry.Feedback(reward=words & set(THINGS) == {self.boxes[self.opened]}, done=True)
+        if len(named := words & set(self.boxes)) != 1:
+            return skerry.Feedback(done=True)
+        self.opened = named.pop()
+        return skerry.Feedback("You look inside. What do you find?")

@@ -1,6 +1,7 @@
 """`agent.run`: the user's function drives the episode, through the gateway or through `session.chat`."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -46,6 +47,9 @@ class Solver:
         assert config.run is not None
         self._function = resolve(config.run, "agent.run", {})
         self.signature, self.is_async = Signature(self._function, "the agent", config.args), is_async(self._function)
+        # SDKs obey a proxy setting, and a proxy can neither reach the gateway nor be shown its keys.
+        exempt = dict.fromkeys([*(os.getenv("no_proxy") or os.getenv("NO_PROXY") or "").split(","), "127.0.0.1"])
+        os.environ["no_proxy"] = ",".join(filter(None, exempt)) if "*" not in exempt else "*"
 
     def solve(self, given: dict[str, Any], access: tuple[Any, ...], ask: Ask) -> Score:
         with user_errors():

@@ -155,7 +155,8 @@ class Session:
             self.episode.limited = True
             raise LimitReached("The episode has reached agent.max_turns or rollout.max_episode_tokens.")
         if (room := sampler.max_context_tokens - len(context)) < 1:
-            splits_image = room < 0 and context[room] < 0 and images.locate(context[room])[1]
+            # An image's tokens have markers among them, so the next one after the limit tells.
+            splits_image = next((images.locate(token)[1] for token in context[len(context) + room :] if token < 0), 0)
             raise (ImageCut if splits_image else ContextOverflow)(len(context), sampler.max_context_tokens)
         most = min(sampling.max_new_tokens, room, left, max_tokens or room)
         if stop or most < sampling.max_new_tokens:
