@@ -52,7 +52,7 @@ class DataConfig(Section):
     images: str | None = None
     """The column of a task's image or images. By default "images" or "image", if it holds image files or pictures."""
     system: str | None = None
-    """A system prompt, for tasks that have none."""
+    """A system prompt, for chats that have none. agent.run writes its own messages, and does not get it."""
     shuffle: bool = True
     """Take each epoch's tasks in a new seeded order."""
 

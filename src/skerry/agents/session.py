@@ -17,6 +17,7 @@ from skerry.errors import ContextOverflow, ImageCut, LimitReached, Refusal
 from skerry.records import Episode, Message, Turn, derive_seed
 
 EMPTY_REPLIES = 64  # past its limit, an agent gets this many before an error
+NO_TURN = Turn([], [], [], [], "length")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Session:
             if self._empty_replies > EMPTY_REPLIES:
                 raise
             message = {"role": "assistant", "content": ""}
-            return Reply([*messages, message], "", Said("", "", "", message, Turn([], [], [], [], "length")))
+            return Reply([*messages, message], "", Said("", "", "", message, NO_TURN))
 
     async def sample(
         self, messages: list[Message], tools: Tools = (), max_tokens: int | None = None, stop: Sequence[str] = ()
@@ -107,7 +108,7 @@ class Session:
 
     def commit(self, reply: Reply) -> None:
         episode, kept = self.episode, len(self.episode.messages) - 1
-        if not reply.said.turn.context and self._empty_replies:
+        if reply.said.turn is NO_TURN:
             return
         if episode.turns and (reply.messages[:kept] != episode.messages[:kept] or not self._goes_on(reply)):
             episode.branches.append(episode.messages)

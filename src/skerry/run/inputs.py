@@ -22,11 +22,11 @@ class Inputs:
         self._config, data = config, config.data
         self.casts: list[Cast] = []
         self._sections: list[AgentConfig] = []
-        is_blank = not data.train and not data.eval and bool(config.agent.env or config.agent.run)
+        is_blank = not data.train and bool(config.agent.env or config.agent.run)
         train: list[Source | int] = [1] if is_blank else [*data.train]
-        evals: dict[str, Source | int] = (
-            {"test": config.eval.max_tasks} if is_blank and config.eval.max_tasks else {**data.eval}
-        )
+        evals: dict[str, Source | int] = {**data.eval}
+        if is_blank and not evals and config.eval.max_tasks:
+            evals["test"] = config.eval.max_tasks
         if training and not train:
             raise UsageError("data.train is required: a JSONL file, a folder or a hub id.")
         if training and is_blank and not config.steps:
@@ -54,9 +54,8 @@ class Inputs:
             self._sections.append(section)
             self.casts.append(Cast(section, config.data.system, config.debug))
         index = self._sections.index(section)
-        return TaskSet(
-            source, config.data, setting, self.casts[index].columns, self.casts[index].agent.needs_prompt, index
-        )
+        cast = self.casts[index]
+        return TaskSet(source, config.data, setting, cast.columns, cast.agent.needs_prompt, index)
 
 
 def recording(config: Config) -> Recording | None:
