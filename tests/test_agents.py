@@ -1,13 +1,15 @@
 """The three contracts, and what users' code can and cannot break. Its functions are local, to be sent by value."""
 
 import asyncio
+import fcntl
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Literal
 
-import psutil
+import filelock
 import pytest
 from puppet import Puppet, assistant, contents, user
 from templates import HERMES
@@ -271,9 +273,12 @@ def test_an_agent_that_ignores_its_cancellation_is_killed_with_its_children(tmp_
     misbehave = misbehaving()
 
     def solve():
-        (tmp_path / "pid").write_text(str(os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "600")))
+        lock = os.open(tmp_path / "lock", os.O_CREAT)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.Popen(["sleep", "600"], pass_fds=[lock])
         misbehave("deaf")
 
     assert Puppet(["a"]).play(run=solve, **QUICK)[0].drop_reason == "timeout"
-    child = int((tmp_path / "pid").read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    # The child holds the lock for as long as it lives.
+    assert (tmp_path / "lock").exists()
+    filelock.FileLock(tmp_path / "lock", timeout=60).acquire()
