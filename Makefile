@@ -23,7 +23,7 @@ docs: $(READY)
 	$(BIN)/python docs/write_settings.py > docs/settings.md
 
 test-kills: $(READY)
-	$(BIN)/pytest tests/test_kills.py --kills 50 -s
+	$(BIN)/pytest tests/test_kills.py --kills 50
 
 test-stress: $(READY)
 	$(BIN)/python tests/stress.py

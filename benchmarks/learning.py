@@ -1,4 +1,4 @@
-"""Runs the demo for three seeds, synchronous and with max_staleness = 2, and prints a table. It takes half an hour."""
+"""Runs the demo for three seeds, synchronous and with max_staleness = 2, and prints a table."""
 
 import subprocess
 import sys

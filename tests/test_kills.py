@@ -45,7 +45,7 @@ def was_killed(target, *args):
 
 
 @pytest.mark.parametrize("max_staleness", [0, 2], ids=["sync", "async"])
-def test_kills_at_random_moments_lose_no_task_and_train_none_twice(project, request, tmp_path, max_staleness):
+def test_kills_at_random_moments_lose_no_task_and_train_none_twice(project, request, tmp_path, capsys, max_staleness):
     del project["steps"]
     project = changed(project, epochs=3, checkpoint={"every": 2}, rollout={"max_staleness": max_staleness})
     project = changed(project, data={"eval": project["data"]["train"]}, eval={"every": 3, "max_tasks": 2})
@@ -65,7 +65,8 @@ def test_kills_at_random_moments_lose_no_task_and_train_none_twice(project, requ
         if not max_staleness:
             assert weights(run) == weights(unbroken)
             assert column(run, "eval/test") == column(unbroken, "eval/test")
-    print(f"\n{kills} kills in {runs} runs")
+    with capsys.disabled():
+        print(f" {kills} kills in {runs} runs ", end="")
 
 
 async def first_is_slow(completions, answer, trainer_state, armed):
