@@ -4,7 +4,7 @@ READY := .venv/.ready
 PEER_READY := .venv-bench/.ready
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint docs bench test-kills test-stress bench-scheduler bench-gateway demo-seeds
+.PHONY: demo test lint docs bench test-kills test-stress bench-scheduler bench-gateway bench-lora bench-sft demo-seeds demo-methods
 
 # Flags for the command go in FLAGS, such as: make demo FLAGS="--seed 1 --output runs/second"
 demo: $(READY)
@@ -30,6 +30,15 @@ test-stress: $(READY)
 
 demo-seeds: $(READY)
 	$(BIN)/python benchmarks/learning.py $(FLAGS)
+
+demo-methods: $(READY)
+	$(BIN)/python benchmarks/methods.py $(FLAGS)
+
+bench-lora: $(READY)
+	$(BIN)/python benchmarks/compare.py --sides skerry skerry-lora $(FLAGS)
+
+bench-sft: $(READY)
+	$(BIN)/python benchmarks/sft.py $(FLAGS)
 
 bench-scheduler: $(READY)
 	$(BIN)/python benchmarks/scheduler.py

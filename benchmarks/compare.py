@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import torch
 from workloads import MAX_NEW_TOKENS, Job, prompts
 
 from skerry.config import Source
 from skerry.data import sources
 from skerry.models.loading import choose_precision, load_tokenizer
 
-SIDES = {"skerry": "run_skerry.py", "trl-vllm": "run_trl.py", "trl": "run_trl.py"}
+SIDES = {"skerry": "run_skerry.py", "skerry-lora": "run_skerry.py", "trl-vllm": "run_trl.py", "trl": "run_trl.py"}
 QUIET_AND_LOCAL = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -57,7 +58,7 @@ def measure(python: str, script: str, job: Job) -> Timing:
     result = json.loads((folder / "result.json").read_text())
     ends = result["step_ends"]
     # The kernel's own high-water mark for the main process, which sampling would miss.
-    peak = ended[2].ru_maxrss * 1024 + children_peak
+    peak = result.get("gpu_bytes", ended[2].ru_maxrss * 1024 + children_peak)
     return Timing(
         ends[0] - started, [b - a for a, b in pairwise(ends)], statistics.fmean(result["step_tokens"][1:]), peak
     )
@@ -71,16 +72,18 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=["skerry", "trl-vllm"])
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--group-size", type=int, default=8)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--trl-micro-batch", type=int, default=2, help="sequences in one of TRL's forwards")
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has TRL and vLLM")
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2")
-    precision, tokenizer = choose_precision(options.precision, "cpu"), load_tokenizer(options.model)
+    precision, tokenizer = choose_precision(options.precision, options.device), load_tokenizer(options.model)
     table = sources.read(Source(path=options.data, subset="main"), "--data", "train")
     rows = [table.get(index) for index in range(min(table.count, 2000))]
-    print(f"{options.model}, {precision}, {len(os.sched_getaffinity(0))} cores, {options.steps - 1} timed steps\n")
+    hardware = f"{len(os.sched_getaffinity(0))} cores" if options.device == "cpu" else torch.cuda.get_device_name()
+    print(f"{options.model}, {precision}, {hardware}, {options.steps - 1} timed steps\n")
     print("| Workload | Side | Seconds a step (range) | Times Skerry's | Tokens a step | To first step | Peak GB |")
     print("|---|---|---|---|---|---|---|")
     for workload in options.workloads:
@@ -94,11 +97,13 @@ def main() -> None:
                 tasks.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
                 job = Job(
                     *(options.model, str(tasks), folder, precision, options.steps, MAX_NEW_TOKENS[workload]),
+                    device=options.device,
                     group_size=options.group_size,
+                    lora_rank=16 if side == "skerry-lora" else None,
                     trl_vllm=side == "trl-vllm",
                     trl_micro_batch=options.trl_micro_batch,
                 )
-                timing = measure(sys.executable if side == "skerry" else options.peer_python, SIDES[side], job)
+                timing = measure(options.peer_python if "trl" in side else sys.executable, SIDES[side], job)
             seconds = statistics.fmean(timing.steps)
             ours = seconds if side == "skerry" else ours
             print(

@@ -15,7 +15,7 @@ def main(job: Job) -> None:
             "model": job.model,
             "output": f"{job.output}/run",
             "steps": job.steps,
-            "device": "cpu",
+            "device": job.device,
             "precision": job.precision,
             "data": {"train": job.tasks, "shuffle": False},
             "agent": {"reward": f"{Path(__file__).with_name('workloads.py')}:reward"},
@@ -24,6 +24,7 @@ def main(job: Job) -> None:
                 "group_size": job.group_size,
                 "max_new_tokens": job.max_new_tokens,
             },
+            "lora": {"rank": job.lora_rank},
             "optimizer": {"lr": job.lr},
         }
     )

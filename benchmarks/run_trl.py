@@ -35,7 +35,7 @@ def main(job: Job) -> None:
         per_device_train_batch_size=job.trl_micro_batch,
         gradient_accumulation_steps=episodes // job.trl_micro_batch,
         shuffle_dataset=False,
-        use_cpu=True,
+        use_cpu=job.device == "cpu",
         bf16=job.precision == "bf16",
         model_init_kwargs={"dtype": dtype},
         gradient_checkpointing=False,

@@ -20,9 +20,11 @@ class Job:
     precision: str
     steps: int
     max_new_tokens: int
+    device: str = "cpu"
     groups: int = 4
     group_size: int = 8
     lr: float = 1e-6
+    lora_rank: int | None = None
     trl_vllm: bool = False
     trl_micro_batch: int = 2
 
@@ -36,6 +38,10 @@ class Job:
     def report(self, step_ends: list[float], step_tokens: list[float]) -> None:
         """Leave the wall-clock end and the sampled tokens of each step for the parent process."""
         result = {"step_ends": step_ends, "step_tokens": step_tokens}
+        if self.device == "cuda":
+            import torch  # here, because Skerry's reward workers import this file
+
+            result["gpu_bytes"] = torch.cuda.max_memory_allocated()
         Path(self.output, "result.json").write_text(json.dumps(result))
 
 

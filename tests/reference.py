@@ -1,16 +1,20 @@
 """Random episodes, and the plain padded GRPO that the trainer must equal."""
 
 import random
+from unittest import mock
 
 import tiny
 import torch
 
-from skerry.algorithms.advantages import weigh
-from skerry.config import AlgorithmConfig, OptimizerConfig, TrainerConfig
+from skerry.algorithms.algorithm import Algorithm
+from skerry.config import AlgorithmConfig, LoraConfig, OptimizerConfig, TrainerConfig
 from skerry.models.loading import ModelSpec
 from skerry.records import Episode, Group, Task, Turn
+from skerry.training.models import Specs
 from skerry.training.packing import pack
 from skerry.training.trainer import Trainer
+
+TOKEN_LIMIT, VALUE_CLIP = 40, 0.02
 
 
 def turn(context, ids, logprob=-5.0):
@@ -66,20 +70,40 @@ def padded_gradient(folder, groups, temperature=1.0, autocast=False):
     return loss.item(), entropy, gradient_of(model)
 
 
-def trainer(folder, temperature=1.0, device="cpu", precision="fp32", algorithm=None, optimizer=None, **settings):
+def weigh(groups, **algorithm):
+    return Algorithm(AlgorithmConfig(**algorithm), TOKEN_LIMIT).weigh(groups)
+
+
+def trainer(folder, temperature=1.0, device="cpu", precision="fp32", algorithm=(), optimizer=(), lora=None, **settings):
+    spec = ModelSpec(folder, device, precision, lora=lora and LoraConfig(**lora))
+    algorithm = AlgorithmConfig(**dict(algorithm))
+    teacher = algorithm.teacher and ModelSpec(algorithm.teacher, device, precision)
     return Trainer(
-        ModelSpec(folder, device, precision),
+        Specs(spec, teacher, spec if algorithm.estimator == "gae" else None),
         TrainerConfig(**settings),
-        AlgorithmConfig(**algorithm or {}),
-        OptimizerConfig(**optimizer or {}),
+        Algorithm(algorithm, TOKEN_LIMIT),
+        OptimizerConfig(**dict(optimizer)),
         temperature,
+        VALUE_CLIP,
     )
 
 
 def packed_gradient(trainer, groups, budget=None):
-    (episodes,) = weigh(groups, AlgorithmConfig())
-    loss, sums = trainer.accumulate(pack(episodes, trainer.policy, budget), lambda: None)
-    return loss, sums["entropy"] / sums["tokens"], gradient_of(trainer.policy.model)
+    """No weight changes."""
+    trainer._budget = budget
+    with mock.patch.object(trainer._optimizer, "update", return_value=1.0):
+        report = trainer.step(weigh(groups), 0.0)
+    sums = report["token_sums"]
+    return report["losses"][0], sums["entropy"] / sums["tokens"], gradient_of(trainer.policy.model)
+
+
+def token_logprobs(trainer, groups, temperature=1.0):
+    """For each episode."""
+    batch = weigh(groups, estimator="reinforce")
+    logprobs = torch.zeros(len(batch.weights))
+    for micro in pack(batch, range(len(batch.episodes)), trainer.policy, None):
+        logprobs[micro.tokens.cpu()] = trainer.policy(micro.packed, temperature).logprobs.cpu()
+    return [logprobs[span].tolist() for span in batch.spans]
 
 
 def gradient_of(model):

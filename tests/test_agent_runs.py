@@ -8,13 +8,12 @@ import pytest
 import reference
 import tiny
 from puppet import user
+from reference import weigh
 from runs import as_file, changed, column, train
 from templates import HERMES, TINY_TOOLS
 
 import skerry
 from skerry import cli
-from skerry.algorithms.advantages import weigh
-from skerry.config import AlgorithmConfig
 from skerry.records import Feedback
 
 GAP = "train/train_rollout_logprob_abs_diff"
@@ -100,7 +99,7 @@ def test_twenty_turns_of_random_tokens_are_one_sample_and_cost_their_distinct_to
 def test_branches_that_rewrite_history_still_share_their_prefixes_in_training(model_of):
     turns = [reference.turn([*[1, 2, 3] * 10 * n, 4], [5, 6]) for n in range(1, 21)]
     groups = [reference.group((1, turns), (0, [reference.turn([9], [9])]))]
-    report = reference.trainer(model_of("llama")).step(weigh(groups, AlgorithmConfig()), 0.0)
+    report = reference.trainer(model_of("llama")).step(weigh(groups), 0.0)
     assert (report["packed_tokens"], report["token_sums"]["tokens"]) == (600 + 20 * 2 + 1, 41)
 
 

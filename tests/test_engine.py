@@ -12,7 +12,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry.algorithms.advantages import Weighted
 from skerry.config import EngineConfig
 from skerry.engines import decode_attention
 from skerry.engines.batcher import Batcher
@@ -21,9 +20,7 @@ from skerry.engines.protocol import Request, Sampling
 from skerry.errors import RunError
 from skerry.models import kernels
 from skerry.models.loading import ModelSpec
-from skerry.records import Episode
 from skerry.runtime.hosts import ThreadHost
-from skerry.training.packing import pack
 
 
 def batcher(folder, device="cpu", precision="fp32", **config):
@@ -55,9 +52,7 @@ def assert_own_logprobs(folder, turns, temperature=0.8):
 
 
 def trainer_logprobs(trainer, turn, temperature):
-    micro_batches = pack([Weighted(Episode([turn]), 1.0, 1.0)], trainer.policy, None)
-    micro_batches.sort(key=lambda micro: micro.packed.parents[0])
-    return torch.cat([trainer.policy(micro.packed, temperature).logprobs for micro in micro_batches]).tolist()
+    return reference.token_logprobs(trainer, [reference.group((1, [turn]))], temperature)[0]
 
 
 def count_computed(core):

@@ -8,10 +8,17 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import group, packed_gradient, padded_gradient, random_groups, relative_error, turn
+from reference import (
+    group,
+    packed_gradient,
+    padded_gradient,
+    random_groups,
+    relative_error,
+    token_logprobs,
+    turn,
+    weigh,
+)
 
-from skerry.algorithms.advantages import weigh
-from skerry.config import AlgorithmConfig
 from skerry.models import head, kernels, proofs, tree_attention
 from skerry.training.packing import pack
 
@@ -45,7 +52,7 @@ def test_the_gradient_is_the_padded_one_for_any_tree_and_budget(model_of, family
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
-@pytest.mark.parametrize("fused", [True, False], ids=["cpu kernel", "the kernel that GPUs use"])
+@pytest.mark.parametrize("fused", [True, False], ids=["cpu kernel", "the plain kernel"])
 def test_small_tiles_and_head_chunks_change_nothing(family, fused, model_of, monkeypatch):
     monkeypatch.setattr(tree_attention, "CALL_COST", 0)
     monkeypatch.setattr(tree_attention, "MASKED_QUERIES", 7)
@@ -61,11 +68,12 @@ def test_small_tiles_and_head_chunks_change_nothing(family, fused, model_of, mon
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_next"])
 def test_activation_checkpointing_keeps_the_gradient_and_saves_memory(family, model_of):
     groups, saved = random_groups(3), {}
+    batch = weigh(groups)
     for on in (False, True):
         trainer, sizes = reference.trainer(model_of(family), activation_checkpointing=on), []
         assert_same(packed_gradient(trainer, groups), padded_gradient(model_of(family), groups))
         with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()), lambda t: t):
-            trainer.policy(pack(weigh(groups, AlgorithmConfig())[0], trainer.policy, None)[0].packed, 1.0)
+            trainer.policy(pack(batch, batch.updates[0], trainer.policy, None)[0].packed, 1.0)
         saved[on] = sum(sizes)
     assert saved[True] < saved[False] / 2
 
@@ -97,27 +105,16 @@ def test_the_proof_notices_a_window_that_is_ignored_however_wide(family, tmp_pat
     assert_same(packed_gradient(trainer, groups), padded_gradient(folder, groups))
 
 
-def scored(trainer, groups):
-    """Each trained token's log-prob, by its episode's advantage."""
-    (episodes,) = weigh(groups, AlgorithmConfig())
-    found = {}
-    for micro in sorted(pack(episodes, trainer.policy, None), key=lambda micro: micro.packed.parents[0]):
-        logprobs = trainer.policy(micro.packed, 1.0).logprobs
-        for advantage, logprob in zip(micro.terms.advantages.tolist(), logprobs.tolist(), strict=True):
-            found.setdefault(advantage > 0, []).append(logprob)
-    return found
-
-
 def test_g4_a_sequence_scores_the_same_alone_and_packed_after_another(model_of):
     first, second = turn([1, 2, 3, 4], [5, 6, 7]), turn([9, 8], [7, 6, 5, 4])
-    together = scored(reference.trainer(model_of("llama")), [group((0, [first]), (1, [second]))])[True]
+    together = token_logprobs(reference.trainer(model_of("llama")), [group((0, [first]), (1, [second]))])[1]
     alone = tiny.plain_logprobs(tiny.plain(model_of("llama")), second.context, second.ids)
     assert together == pytest.approx(alone.tolist(), abs=1e-5)
 
 
 def test_longrope_scores_each_token_with_the_encoding_that_sampled_it(model_of):
     folder, crossing = model_of("longrope"), turn(range(1, 9), range(20, 30))
-    found = scored(reference.trainer(folder), [group((1, [crossing]), (0, [turn(range(40), [3])]))])[True]
+    found = token_logprobs(reference.trainer(folder), [group((1, [crossing]), (0, [turn(range(40), [3])]))])[0]
     model, ids = tiny.plain(folder), crossing.context + crossing.ids
     expected = [tiny.plain_logprobs(model, ids[:index], [ids[index]]).item() for index in range(8, 18)]
     assert found == pytest.approx(expected, abs=1e-5)
@@ -127,6 +124,6 @@ def test_longrope_scores_each_token_with_the_encoding_that_sampled_it(model_of):
 def test_t1_a_sampled_eos_is_trained_when_it_is_also_the_pad_id(model_of):
     groups = [group((1, [turn([1, 2], [tiny.EOS])]), (0, [turn([1, 2], [3])]))]
     trainer = reference.trainer(model_of("qwen3"))
-    before = scored(trainer, groups)[True]
-    trainer.step(weigh(groups, AlgorithmConfig()), lr=1e-3)
-    assert scored(trainer, groups)[True][0] > before[0] + 0.01
+    before = token_logprobs(trainer, groups)[0]
+    trainer.step(weigh(groups), lr=1e-3)
+    assert token_logprobs(trainer, groups)[0][0] > before[0] + 0.01

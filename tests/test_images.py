@@ -51,16 +51,18 @@ def own_logprobs(folder, model, episode):
 
 @pytest.mark.parametrize("family", tiny.SEEING)
 def test_values_and_gradients_with_images_are_the_models_own(project, family, model_of, device, monkeypatch):
-    gradients, accumulate = [], Trainer.accumulate
+    gradients, step = [], Trainer.step
 
     def spy(trainer, *arguments):
-        result = accumulate(trainer, *arguments)
+        result = step(trainer, *arguments)
         gradients.append(reference.gradient_of(trainer.policy.model))
         return result
 
-    monkeypatch.setattr(Trainer, "accumulate", spy)
+    monkeypatch.setattr(Trainer, "step", spy)
     tasks(project, {"prompt": "What?", "image": "red.png"}, {"prompt": "What?", "images": ["blue.png", "red.png"]})
-    run = train(project, model=model_of(family), device=device, rollout={"max_new_tokens": 4})
+    run = train(
+        project, model=model_of(family), device=device, rollout={"max_new_tokens": 4}, optimizer={"max_grad_norm": 1e9}
+    )
     assert ("shares no prefixes" in notices(run)) == (family == "gemma3_vision")
     assert column(run, GAP)[0] < 1e-4
     model, episodes = tiny.plain(model_of(family)), list(skerry.episodes(run, tokens=True))

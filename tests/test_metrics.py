@@ -1,11 +1,10 @@
 """Metrics and reports, from tapes that are written here."""
 
 import pytest
+from reference import weigh
 from scripted import REPORT, task_at
 
 import skerry
-from skerry.algorithms.advantages import weigh
-from skerry.config import AlgorithmConfig
 from skerry.records import Episode, Turn
 from skerry.rollout.ledger import Ledger
 from skerry.telemetry import metrics, store, tape
@@ -33,8 +32,8 @@ def test_r5_an_episode_counts_once_however_many_samples_it_has(tmp_path):
     row = one_step(tmp_path, [episode(1.0, 1), episode(0.0, *[1] * 9)])
     assert (row["rollout/episode_raw_reward"], row["rollout/raw_reward"]) == (0.5, 0.1)
     assert (row["rollout/num_episodes"], row["rollout/num_training_samples"]) == (2, 10)
-    ((win, loss),) = weigh(list(store.read(tmp_path, "train", [0])), AlgorithmConfig())
-    assert win.advantage == -loss.advantage > 0
+    batch = weigh(list(store.read(tmp_path, "train", [0])), estimator="dr_grpo")
+    assert batch.signal.tolist() == [0.5] + [-0.5] * 9
 
 
 def test_every_metric_has_its_defined_value(tmp_path):

@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from puppet import Puppet, assistant, contents, user
+from reference import weigh
 from templates import STYLES
 
 from skerry.agents.session import Session
-from skerry.algorithms.advantages import weigh
-from skerry.config import AlgorithmConfig
 from skerry.records import Episode, Group, Task, Turn
 from skerry.telemetry import metrics, store
 
@@ -162,6 +161,7 @@ def test_r5_splitting_an_episode_into_more_samples_changes_no_baseline_weight_or
         group = Group("0.0", Task(0, {}, ""), 0, 0, episodes)
         row = metrics._reward_metrics([store.summarize(group)], 1.0)
         del row["rollout/raw_reward"]  # the one figure that is defined over samples
-        return row, [(item.advantage, item.weight) for item in weigh([group], AlgorithmConfig())[0]]
+        batches = [weigh([group], aggregation=name) for name in ("token", "episode", "constant")]
+        return row, [(batch.signal.tolist(), batch.weights.tolist()) for batch in batches]
 
     assert measured(lambda: data.draw(st.booleans())) == measured(lambda: False)

@@ -8,17 +8,15 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import gradient_of, group, random_groups, relative_error, turn
+from reference import gradient_of, group, random_groups, relative_error, turn, weigh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from skerry.algorithms.advantages import grpo, weigh
-from skerry.algorithms.losses import Terms, policy_loss
+from skerry.algorithms.algorithm import Algorithm
+from skerry.algorithms.batch import Terms
 from skerry.config import AlgorithmConfig, OptimizerConfig
 from skerry.models import head
 from skerry.training.optimizer import learning_rate
-
-GRPO = AlgorithmConfig()
 
 
 def weights_of(trainer):
@@ -31,7 +29,7 @@ def test_g1_gradient_and_diagnostics_do_not_depend_on_the_split(model_of):
     results = []
     for budget in (1000, 1):
         trainer = reference.trainer(model_of("llama"), algorithm=settings, micro_batch_tokens=budget)
-        report = trainer.step(weigh(groups, AlgorithmConfig(**settings)), lr=1e-3)
+        report = trainer.step(weigh(groups, **settings), lr=1e-3)
         results.append((report, gradient_of(trainer.policy.model)))
     (whole, whole_gradient), (split, split_gradient) = results
     assert whole["packed_tokens"] < split["packed_tokens"]
@@ -41,48 +39,46 @@ def test_g1_gradient_and_diagnostics_do_not_depend_on_the_split(model_of):
     assert relative_error(split_gradient, whole_gradient) < 1e-4
 
 
+@pytest.mark.parametrize("estimator", ["grpo", "dr_grpo", "rloo", "reinforce_baseline", "reinforce"])
 @given(st.floats(-1e9, 1e9) | st.just(0.35), st.integers(2, 64))
-def test_g6_equal_rewards_give_advantages_of_exactly_zero(reward, size):
-    assert grpo([reward] * size) == [0.0] * size
+def test_g6_equal_rewards_give_advantages_of_exactly_zero(estimator, reward, size):
+    algorithm = Algorithm(AlgorithmConfig(estimator=estimator))
+    batch = algorithm.weigh([group(*[(reward, [turn([1], [2])])] * size)])
+    assert algorithm.advantages(batch, None, None)[0].tolist() == [0.0] * size
 
 
 def test_a_group_without_signal_is_skipped_but_stays_in_the_denominator(model_of):
     flat = group((0.35, [turn([1], [2, 3, 4])]), (0.35, [turn([1], [5, 6, 7])]))
-    groups = [flat, group((1, [turn([8], [9])]), (0, [turn([8], [10])]))]
-    (episodes,) = weigh(groups, GRPO)
-    assert [(round(item.advantage, 4), item.weight) for item in episodes] == [(0.7071, 1 / 8), (-0.7071, 1 / 8)]
-
-
-def test_the_loss_is_the_clipped_one_with_a_truncated_correction_and_kl():
-    torch.manual_seed(0)
-    now, old, sampler, anchor, advantages = (torch.randn(200, dtype=torch.float64) / 2 for _ in range(5))
-    terms = Terms(advantages, torch.full((200,), 0.01), sampler, old, anchor)
-    expected = 0.0
-    for p, o, s, r, a in zip(*(values.tolist() for values in (now, old, sampler, anchor, advantages)), strict=True):
-        ratio = math.exp(p - o)
-        surrogate = min(ratio * a, min(max(ratio, 0.8), 1.28) * a)
-        expected += 0.01 * (-surrogate * min(math.exp(o - s), 2) + 0.3 * (math.exp(r - p) - 1 + p - r))
-    assert policy_loss(now, terms, AlgorithmConfig(kl_loss_coef=0.3))[0].item() == pytest.approx(expected)
+    batch = weigh([flat, group((1, [turn([8], [9])]), (0, [turn([8], [10])]))])
+    assert batch.signal.round(4).tolist() == [0] * 6 + [0.7071, -0.7071]
+    assert batch.weights.tolist() == [1 / 8] * 8
+    assert reference.trainer(model_of("llama")).step(batch, 0.0)["token_sums"]["tokens"] == 2
 
 
 @pytest.mark.parametrize("log_ratio", [100.0, -100.0])
 @pytest.mark.parametrize("other", ["sampler_logprobs", "old_logprobs", "reference_logprobs"])
-def test_g7_a_huge_log_ratio_gives_finite_gradients_on_live_and_masked_tokens(log_ratio, other):
+@pytest.mark.parametrize("loss", ["ppo", "gspo", "cispo"])
+@pytest.mark.parametrize("correction", ["token", "sequence"])
+def test_g7_a_huge_log_ratio_gives_finite_gradients_on_live_and_masked_tokens(log_ratio, other, loss, correction):
     logprobs = torch.full((3,), -150.0, requires_grad=True)
-    others = {"sampler_logprobs": logprobs.detach(), other: logprobs.detach() - log_ratio}
-    terms = Terms(torch.tensor([1.0, -1.0, -1.0]), torch.tensor([1.0, 1.0, 0.0]), **others)
-    loss, _ = policy_loss(logprobs, terms, AlgorithmConfig(kl_loss_coef=0.1))
-    loss.backward()
-    assert loss.isfinite()
+    given = dict.fromkeys(["sampler_logprobs", "old_logprobs"], logprobs.detach())
+    given[other] = logprobs.detach() - log_ratio
+    given |= {"episode_tokens": torch.full((3,), 3), "episode_log_ratio": 3 * (-150 - given["old_logprobs"])}
+    if correction == "sequence":
+        given["episode_log_correction"] = 3 * (given["old_logprobs"] - given["sampler_logprobs"])
+    algorithm = Algorithm(AlgorithmConfig(kl_loss_coef=0.1, loss=loss, correction=correction))
+    each, _ = algorithm.loss(logprobs, torch.zeros(3), Terms(torch.tensor([1.0, -1.0, -1.0]), **given))
+    (each * torch.tensor([1.0, 1.0, 0.0])).sum().backward()
+    assert each.isfinite().all()
     assert logprobs.grad.isfinite().all()
     assert logprobs.grad[2] == 0
 
 
 def test_g7_with_no_live_token_the_optimizer_rests(model_of):
     trainer = reference.trainer(model_of("llama"), optimizer={"weight_decay": 0.1})
-    trainer.step(weigh(random_groups(0), GRPO), lr=1e-3)
+    trainer.step(weigh(random_groups(0)), lr=1e-3)
     before = weights_of(trainer)
-    report = trainer.step(weigh([group((1, [turn([1], [2])]), (1, [turn([1], [3])]))], GRPO), lr=1e-3)
+    report = trainer.step(weigh([group((1, [turn([1], [2])]), (1, [turn([1], [3])]))]), lr=1e-3)
     assert (report["losses"], report["skipped_updates"]) == ([], 0)
     torch.testing.assert_close(weights_of(trainer), before, rtol=0, atol=0)
 
@@ -90,9 +86,9 @@ def test_g7_with_no_live_token_the_optimizer_rests(model_of):
 def test_g7_a_step_that_is_not_finite_is_skipped_counted_and_leaves_no_trace(model_of):
     clean, upset = reference.trainer(model_of("llama")), reference.trainer(model_of("llama"))
     poisoned = group((1, [turn([1], [2], math.nan)]), (0, [turn([1], [3])]))
-    assert upset.step(weigh([poisoned], GRPO), lr=1e-3)["skipped_updates"] == 1
+    assert upset.step(weigh([poisoned]), lr=1e-3)["skipped_updates"] == 1
     for trainer in (clean, upset):
-        trainer.step(weigh(random_groups(0), GRPO), lr=1e-3)
+        trainer.step(weigh(random_groups(0)), lr=1e-3)
     torch.testing.assert_close(weights_of(upset), weights_of(clean), rtol=0, atol=0)
 
 
@@ -100,7 +96,7 @@ def test_g8_small_updates_accumulate_on_a_bf16_checkpoint_and_reach_the_export(t
     folder = tiny.save(tmp_path / "model", dtype=torch.bfloat16)
     trainer = reference.trainer(folder, precision="bf16")
     for _ in range(20):
-        trainer.step(weigh(random_groups(0), GRPO), lr=1e-6)
+        trainer.step(weigh(random_groups(0)), lr=1e-6)
     trainer.export(tmp_path / "out", tiny.tokenizer(), {}, "fp32")
     before, after = (tiny.plain(path).model.layers[0].mlp.up_proj.weight for path in (folder, tmp_path / "out"))
     assert (after - before).abs().median().item() == pytest.approx(20e-6, rel=0.1)
@@ -144,7 +140,7 @@ def test_updates_equal_torchs_adamw_after_clipping(model_of):
     adamw = torch.optim.AdamW(by_decay, lr=1e-2)
     for seed in range(3):
         gradient = reference.packed_gradient(trainer, random_groups(seed))[2]
-        report = trainer.step(weigh(random_groups(seed), GRPO), lr=1e-2)
+        report = trainer.step(weigh(random_groups(seed)), lr=1e-2)
         for name, parameter in model.named_parameters():
             parameter.grad = gradient[name]
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01).item()

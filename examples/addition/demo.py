@@ -1,9 +1,6 @@
-"""Writes addition tasks, trains on them, and shows the held-out score before and after."""
+"""Trains on addition tasks, and shows the held-out score before and after."""
 
 import argparse
-import itertools
-import json
-import random
 import sys
 import time
 from pathlib import Path
@@ -13,17 +10,6 @@ from skerry.cli import main as skerry_command
 
 HERE = Path(__file__).resolve().parent
 RUNS = HERE.parents[1] / "runs"
-HELD_OUT_PAIRS = 100
-
-
-def write_tasks(folder: Path) -> None:
-    """A pair is held out in both orders, so that no test sum was trained the other way round."""
-    pairs = list(itertools.combinations(range(2, 50), 2))
-    random.Random(0).shuffle(pairs)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, share in {"test": pairs[:HELD_OUT_PAIRS], "train": pairs[HELD_OUT_PAIRS:]}.items():
-        rows = [{"prompt": f"What is {a} + {b}?", "answer": a + b} for pair in share for a, b in (pair, pair[::-1])]
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def show(run: Path) -> None:
@@ -43,7 +29,6 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=RUNS / "demo", help="the run's folder")
     options, flags = parser.parse_known_args()
     started = time.monotonic()
-    write_tasks(RUNS / "addition")
     if failure := skerry_command(["train", str(HERE / "config.toml"), "--output", str(options.output), *flags]):
         return failure
     show(options.output)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from skerry.agents.own_loop import AgentSession
-    from skerry.api import evaluate, train
+    from skerry.api import evaluate, sft, train
     from skerry.config import Config
     from skerry.errors import ContextOverflow, RunError, SkerryError, UsageError
     from skerry.records import Feedback
@@ -24,12 +24,13 @@ __all__ = [
     "episodes",
     "evaluate",
     "metrics",
+    "sft",
     "train",
 ]
 
 _HOMES = {
     "agents.own_loop": ("AgentSession",),
-    "api": ("evaluate", "train"),
+    "api": ("evaluate", "sft", "train"),
     "config": ("Config",),
     "errors": ("ContextOverflow", "RunError", "SkerryError", "UsageError"),
     "records": ("Feedback",),

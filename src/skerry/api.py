@@ -1,12 +1,16 @@
-"""`skerry.train` and `skerry.evaluate`."""
+"""`skerry.train`, `skerry.sft` and `skerry.evaluate`."""
 
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from skerry import config_file
+from skerry.config import Config
 from skerry.config_file import Settings
+from skerry.rollout.replay import Recording
+from skerry.rollout.scheduler import Plan
 from skerry.run import inputs as checked
 from skerry.run.folder import claim
+from skerry.run.tutor import Tutor
 from skerry.runtime.device_thread import DeviceThread
 from skerry.runtime.halt import Halt
 from skerry.telemetry.console import Console
@@ -19,24 +23,44 @@ def train(config: Settings) -> Path:
 
     `config` is a TOML file's path, a dict of the same shape, or a `Config`. Functions may stand in place of names.
     """
-    config = config_file.load(config)
-    if recording := checked.recording(config):
-        steps, fingerprints = min(config.steps or recording.steps, recording.steps), []
+    config = config_file.load(config).for_training(supervised=False)
+    return _run(config, checked.recording(config) or checked.Inputs(config, training=True))
+
+
+def sft(config: Settings) -> Path:
+    """Train on written replies, or resume doing so, and return the run's folder. `config` is as for `train`."""
+    config = config_file.load(config).for_training(supervised=True)
+    return _run(config, Tutor(config))
+
+
+def _run(config: Config, inputs: checked.Inputs | Tutor | Recording) -> Path:
+    if isinstance(inputs, Recording):
+        steps, fingerprints = min(config.steps or inputs.steps, inputs.steps), []
     else:
-        inputs = checked.Inputs(config, training=True)
-        plan, steps = inputs.plan()
+        plan, steps = checked.plan(config, inputs.train_sets)
         fingerprints = [tasks.fingerprint for tasks in inputs.train_sets]
-    with claim(config, fingerprints, steps) as folder, Console(live=not config.debug) as console:
+    command = "sft" if isinstance(inputs, Tutor) else "train"
+    with claim(config, command, fingerprints, steps) as folder, Console(live=not config.debug) as console:
         if folder.is_finished:
             console.say(f"{folder.path} is finished. Raise steps or epochs to extend it, or set another output.")
             return folder.path
         # Imported only now, so that a mistake above is reported without the wait for torch.
         from skerry import loop
-        from skerry.run.actor import Actor, ModelFiles
+        from skerry.run.actor import Actor
+        from skerry.run.model_files import ModelFiles
         from skerry.run.training_run import TrainingRun
 
-        files, device = ModelFiles(config, recording.has_images if recording else inputs.has_images), DeviceThread()
-        run = TrainingRun(config, folder, files, recording or (Actor(config, inputs, files), plan), console)
+        files, device = ModelFiles(config, inputs.has_images), DeviceThread()
+        source: tuple[Actor | Tutor, Plan] | Recording
+        if isinstance(inputs, Recording):
+            files.check_vocabulary(inputs.vocabulary, config.replay, "Replay it with the model that made it.")
+            source = inputs
+        elif isinstance(inputs, Tutor):
+            inputs.prepare(files)
+            source = inputs, plan
+        else:
+            source = Actor(config, inputs, files), plan
+        run = TrainingRun(config, folder, files, source, console)
 
         async def main() -> None:
             async with AsyncExitStack() as stack:
@@ -51,14 +75,15 @@ def evaluate(config: Settings) -> dict[str, float]:
     """Score `model` on `data.eval`, and return the `eval/` metrics. Nothing is written."""
     config = config_file.load(config)
     inputs = checked.Inputs(config, training=False)
-    from skerry.run.actor import Actor, ModelFiles
+    from skerry.run.actor import Actor
+    from skerry.run.model_files import ModelFiles
 
     actor, device, halt = Actor(config, inputs, ModelFiles(config, inputs.has_images)), DeviceThread(), Halt()
 
     async def main() -> dict[str, float]:
         metrics: dict[str, float] = {}
         async with AsyncExitStack() as stack:
-            if notice := await actor.start(stack, device, halt, config.model, 0):
+            if notice := await actor.start(stack, device, halt):
                 console.say(notice)
             for name in inputs.eval_sets:
                 groups, notice = await actor.evaluate(name, 0, summarize, console.status)

@@ -13,6 +13,7 @@ from skerry.errors import SkerryError, UsageError, printable
 
 WITH_SETTINGS = {
     "train": "train a model; the same command resumes an unfinished run",
+    "sft": "train on written replies, as a warm start; the same command resumes",
     "eval": "score a model on data.eval, and print the metrics as JSON",
 }
 
@@ -37,14 +38,14 @@ def _run(argv: list[str]) -> int:
         argv, flags = _split_flags(argv)
     arguments = _parser().parse_args(argv)
     match arguments.command:
-        case "train" | "eval":
+        case "train" | "sft" | "eval":
             from skerry import config_file
 
             config = config_file.load(arguments.config, flags)
-            if arguments.command == "train":
-                skerry.train(config)
-            else:
+            if arguments.command == "eval":
                 _print([skerry.evaluate(config)])
+            else:
+                getattr(skerry, arguments.command)(config)
         case "metrics":
             _print(skerry.metrics(arguments.run))
         case "episodes":

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from skerry.config_agent import AgentConfig, GatewayConfig
+from skerry.config_algorithm import AlgorithmConfig, CriticConfig, LoraConfig, SftConfig
 from skerry.config_types import Location, Output, Section, as_list
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -77,7 +78,8 @@ class RolloutConfig(Section):
     group_size: PositiveInt = 8
     """Episodes for each task."""
     min_group_size: PositiveInt = 2
-    """A group with fewer usable episodes is dropped, and another is drawn."""
+    """A group with fewer usable episodes is dropped, and another is drawn. The default is 1 for an estimator that
+    does not compare episodes."""
     max_new_tokens: PositiveInt = 192
     """The most tokens in one turn."""
     max_context_tokens: PositiveInt | None = None
@@ -114,14 +116,6 @@ class RolloutConfig(Section):
                 )
         return value
 
-    @model_validator(mode="after")
-    def _groups_can_train(self) -> Self:
-        if self.min_group_size < 2 or self.group_size < 2:
-            raise ValueError("GRPO compares a group's episodes, so group_size and min_group_size must be at least 2")
-        if self.min_group_size > self.group_size:
-            raise ValueError("min_group_size is above group_size, so every group would be dropped")
-        return self
-
 
 class EvalConfig(Section):
     every: NonNegativeInt = 0
@@ -142,31 +136,9 @@ class EvalConfig(Section):
     """By default, rollout.max_new_tokens."""
 
 
-class AlgorithmConfig(Section):
-    estimator: Literal["grpo"] = "grpo"
-    """How rewards become advantages."""
-    clip_ratio: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=2)] = [0.8, 1.28]
-    """The lower and upper bound on policy / old policy."""
-    correction_cap: Annotated[float, Field(ge=1)] = 2.0
-    """A token's weight is old policy / sampler, truncated at this."""
-    updates_per_step: PositiveInt = 1
-    """Optimizer updates for each batch, which is cut by group."""
-    kl_loss_coef: NonNegativeFloat = 0.0
-    """The weight of the KL divergence to the starting model. Above 0, a second copy of the model is loaded."""
-    kl_estimator: Literal["k2", "k3"] = "k3"
-    """How that divergence is estimated."""
-
-    @field_validator("clip_ratio")
-    @classmethod
-    def _brackets_one(cls, bounds: list[float]) -> list[float]:
-        if not bounds[0] < 1 < bounds[1]:
-            raise ValueError("these are bounds on the ratio and must bracket 1, such as [0.8, 1.28]")
-        return bounds
-
-
 class OptimizerConfig(Section):
     lr: NonNegativeFloat = 1e-6
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. The default is ten times this with LoRA, and ten times more in `skerry sft`."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """The decay of its two moments."""
     eps: PositiveFloat = 1e-8
@@ -186,9 +158,11 @@ class OptimizerConfig(Section):
 class TrainerConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
     """Distinct tokens in one forward. It changes memory, never the result. By default the longest sample plus
-    896 on a CPU or 8192 on a GPU, and at least 1.5 times that sample."""
+    896 on a CPU or 8192 on a GPU (half that with LoRA), and at least 1.5 times that sample."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory, about a third more time."""
+    freeze_router: bool = False
+    """In a mixture of experts, do not train the layers that choose among them."""
     processes: Literal[1] = 1
     """Training runs in one process."""
 
@@ -254,6 +228,9 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    critic: CriticConfig = CriticConfig()
+    lora: LoraConfig = LoraConfig()
+    sft: SftConfig = SftConfig()
     trainer: TrainerConfig = TrainerConfig()
     engine: EngineConfig = EngineConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -271,3 +248,57 @@ class Config(Section):
                 "algorithm.updates_per_step is above rollout.groups_per_step, but each update needs a group"
             )
         return self
+
+    @model_validator(mode="after")
+    def _algorithm_can_learn(self) -> Self:
+        algorithm, rollout = self.algorithm, self.rollout
+        fewest = self._given("rollout", "min_group_size", 2 if algorithm.compares_episodes else 1)
+        if algorithm.compares_episodes and min(fewest, rollout.group_size) < 2:
+            raise ValueError(
+                f'algorithm.estimator = "{algorithm.estimator}" compares a group\'s episodes, so '
+                'rollout.group_size and min_group_size must be at least 2. "reinforce" and "gae" work with 1'
+            )
+        if fewest > rollout.group_size:
+            raise ValueError("rollout.min_group_size is above group_size, so every group would be dropped")
+        if rollout.dynamic_sampling and (rollout.group_size < 2 or not self.is_scored):
+            raise ValueError("rollout.dynamic_sampling needs rewards to compare, or every group would be dropped")
+        if algorithm.overlong_tokens > min(rollout.max_new_tokens, self.token_limit):
+            raise ValueError("algorithm.overlong_tokens is above the token limit that it leads up to")
+        if algorithm.estimator != "gae" and self.critic != CriticConfig():
+            raise ValueError('[critic] needs algorithm.estimator = "gae": no other has a critic')
+        if self.steps and self.critic.warmup_steps >= self.steps:
+            raise ValueError("critic.warmup_steps takes all the steps, so the policy would never be trained")
+        return self
+
+    @property
+    def token_limit(self) -> int:
+        return self.rollout.max_episode_tokens or self.rollout.max_new_tokens
+
+    @property
+    def is_scored(self) -> bool:
+        """Distillation alone can do without a reward."""
+        return self.algorithm.estimator != "distill" or bool(self.agent.reward or self.agent.env or self.agent.run)
+
+    def for_training(self, supervised: bool) -> Self:
+        """With the defaults that depend on other settings. Supervised training is the same loop on groups of one."""
+        lr = {0: 1e-6, 1: 1e-5, 2: 1e-4}[self.lora.is_on + supervised]
+        fewest = self._given("rollout", "min_group_size", 2 if self.algorithm.compares_episodes else 1)
+        sections: dict[str, Section] = {
+            "optimizer": self.optimizer.model_copy(update={"lr": self._given("optimizer", "lr", lr)}),
+            "rollout": self.rollout.model_copy(update={"min_group_size": fewest}),
+        }
+        if supervised:
+            kept = self.rollout.model_dump(include={"max_context_tokens", "stop_ids", "max_tries"})
+            sections |= {
+                "rollout": RolloutConfig(groups_per_step=self.sft.batch_size, group_size=1, min_group_size=1, **kept),
+                "algorithm": AlgorithmConfig(
+                    estimator="skerry.algorithms.estimators:imitation", loss="skerry.algorithms.losses:likelihood"
+                ),
+                "agent": AgentConfig(),
+                "critic": CriticConfig(),
+            }
+        return self.model_copy(update=sections)
+
+    def _given(self, section: str, name: str, default: Any) -> Any:
+        settings = getattr(self, section)
+        return getattr(settings, name) if name in settings.model_fields_set else default

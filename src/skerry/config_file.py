@@ -138,9 +138,10 @@ def _explain(key: str, error: Any) -> str:
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] == "model_type":
         message = "it should be a table"
+    message += "" if message.endswith("?") else "."
     if isinstance(error["input"], dict):
-        return f"{key}: {message}." if key and key not in message else f"{message}."
-    return f"{key} = {error['input']!r}: {message}."
+        return f"{key}: {message}" if key and key not in message else message
+    return f"{key} = {error['input']!r}: {message}"
 
 
 def _nearest_key(key: str) -> str | None:

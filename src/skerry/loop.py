@@ -3,10 +3,9 @@
 import contextlib
 import time
 
-from skerry.algorithms.advantages import weigh
 from skerry.errors import SkerryError
 from skerry.run.training_run import TrainingRun
-from skerry.training.optimizer import learning_rate
+from skerry.training.optimizer import learning_rates
 
 
 async def train(run: TrainingRun) -> None:
@@ -32,11 +31,11 @@ async def _step(run: TrainingRun) -> bool:
     if not groups:
         return False
     waited = time.perf_counter() - started
-    batch = weigh(groups, config.algorithm)
+    batch = run.algorithm.weigh(groups)
     if engine:
         await engine.yield_device()
     carry_over = run.carry_over(groups)
-    report = await trainer.call("step", batch, learning_rate(config.optimizer, step, run.steps), run.halt.check)
+    report = await trainer.call("step", batch, *learning_rates(config, step, run.steps), run.halt.check)
     trained = time.perf_counter() - started - waited
     try:
         if engine:

@@ -14,14 +14,14 @@ NEVER = 1e9  # seconds
 
 
 class Cast:
-    def __init__(self, config: AgentConfig, system: str | None, debug: bool) -> None:
+    def __init__(self, config: AgentConfig, system: str | None, debug: bool, is_scored: bool = True) -> None:
         if debug:  # a breakpoint must not run into a deadline
             config = config.model_copy(update=dict.fromkeys(("timeout", "tool_timeout"), NEVER))
         self.config, self.agent = config, Agent(system)
         for chosen, kind in ((config.tools, ToolAgent), (config.env, EnvironmentAgent), (config.run, OwnLoopAgent)):
             if chosen:
                 self.agent = kind(config, system, debug)
-        if not config.reward and not self.agent.reward_name:
+        if is_scored and not config.reward and not self.agent.reward_name:
             raise UsageError('agent.reward is required: "math", "exact", "file.py:function" or "module:function".')
         if self.agent.reward_name in config.reward:
             raise UsageError(

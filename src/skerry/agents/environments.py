@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from skerry.agents.agent import Dialogue, LodgedAgent
-from skerry.agents.functions import Signature, is_async, resolve, user_errors
 from skerry.agents.messages import as_parts, opening, with_system
 from skerry.agents.scores import Score, read_verdict, record
 from skerry.agents.session import Session
@@ -16,6 +15,7 @@ from skerry.agents.tools import Tool, converse
 from skerry.config_agent import AgentConfig
 from skerry.errors import BadMessages, UsageError, UserCodeFailed
 from skerry.records import Feedback, Message, Task
+from skerry.runtime.functions import Signature, is_async, resolve, user_errors
 from skerry.runtime.hosts import Host, WorkerDied, WorkerError
 from skerry.runtime.workers import Workers
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from skerry.agents.agent import LodgedAgent
-from skerry.agents.functions import Signature, is_async, resolve, user_errors
 from skerry.agents.scores import Score, read_verdict, record
 from skerry.agents.session import Session
 from skerry.config_agent import AgentConfig
 from skerry.records import Message, Task
+from skerry.runtime.functions import Signature, is_async, resolve, user_errors
 from skerry.runtime.hosts import Host
 from skerry.runtime.workers import Workers
 

@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass
 
 from skerry.agents.agent import Agent
-from skerry.agents.functions import reraise_if_stopping, user_traceback
 from skerry.agents.rewards import Rewards
 from skerry.agents.session import Sampler, Session
 from skerry.config_agent import AgentConfig
 from skerry.errors import ContextOverflow, ImageCut, LimitReached, MediaUnresolved, SkerryError
 from skerry.records import Episode, EpisodeDrop, Group, Task, derive_seed
+from skerry.runtime.functions import reraise_if_stopping, user_traceback
 from skerry.runtime.hosts import Host, WorkerDied, WorkerError
 
 

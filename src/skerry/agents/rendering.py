@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 
@@ -54,8 +54,12 @@ class Renderer:
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
-    def render(self, messages: list[Message], tools: Tools = ()) -> str:
-        """The context for the model's next turn. A model with no template continues the bare text."""
+    def render(self, messages: list[Message], tools: Tools = (), end: Literal["open", "closed"] | None = None) -> str:
+        """The context for the model's next turn. A model with no template continues the bare text.
+
+        Its `end` is a new turn that is "open", or the last message "closed". By default, a last message of the
+        assistant's is the start of its reply.
+        """
         digests = digests_in(messages)
         if digests and not (self._image and self.has_template):
             raise MediaUnresolved("A message has an image, but the model was loaded for text. See the setting vision.")
@@ -64,9 +68,10 @@ class Renderer:
         if not self.has_template:
             text = "".join(message["content"] for message in messages)
             return text if text.startswith(self._opening) else self._opening + text
-        # A last message of the assistant's is the start of its reply.
-        ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
-        text = self._apply(messages, tools, **{ending: True})
+        goes_on = end is None and messages[-1]["role"] == "assistant"
+        text = self._apply(
+            messages, tools, **{"continue_final_message" if goes_on else "add_generation_prompt": end != "closed"}
+        )
         if not digests:
             return text
         first, *others = text.split(self._image)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from skerry.agents.functions import Signature, is_async, reraise_if_stopping, resolve, user_traceback
 from skerry.agents.graders import BUILT_IN
 from skerry.agents.scores import Score, read_verdict, storable
 from skerry.config_agent import AgentConfig, RewardConfig
 from skerry.errors import UsageError, suggestion
+from skerry.runtime.functions import Signature, is_async, reraise_if_stopping, resolve, user_traceback
 
 EPISODE_ARGUMENTS = {"task", "prompt", "completion", "messages", "truncated", "seed"}
 GROUP_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}

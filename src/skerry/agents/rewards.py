@@ -58,7 +58,7 @@ class Rewards:
             if part.per_group and (usable := [episode for episode in episodes if _is_open(episode)]):
                 await self._apply(part, self._trl_arguments(task, usable), usable)
         for episode in episodes:
-            if _is_open(episode):
+            if _is_open(episode) and self._weights:
                 self._total(episode)
 
     def _trl_arguments(self, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from typing import Any
 import pydantic
 
 from skerry.agents.agent import Agent, Dialogue
-from skerry.agents.functions import is_async, reraise_if_stopping, resolve
 from skerry.agents.messages import opening
 from skerry.agents.session import Session
 from skerry.config_agent import AgentConfig
 from skerry.errors import UsageError, first_line
 from skerry.records import Task
+from skerry.runtime.functions import is_async, reraise_if_stopping, resolve
 from skerry.runtime.hosts import WorkerDied, WorkerError
 from skerry.runtime.workers import Workers
 

@@ -2,20 +2,29 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from skerry.data.tasks import TaskSet
 from skerry.records import Task, derive_seed
 
 MIX_PERIOD = 1000  # positions over which a mix meets its weights exactly
 
 
+class Tasks(Protocol):
+    weight: float | None
+    fingerprint: str
+
+    def __len__(self) -> int: ...
+
+    def task(self, index: int, position: int) -> Task: ...
+
+
 class TaskOrder:
     """Without weights, an epoch holds every row once. With them, each source goes through epochs of its own."""
 
-    def __init__(self, sets: Sequence[TaskSet], seed: int, shuffle: bool) -> None:
+    def __init__(self, sets: Sequence[Tasks], seed: int, shuffle: bool) -> None:
         self._sets, self._seed, self._shuffle = sets, seed, shuffle
         self._starts = np.cumsum([0, *map(len, sets)])
         self._permutation = functools.lru_cache(maxsize=2 * len(sets))(self._permute)

@@ -27,6 +27,10 @@ class Rows:
     fingerprint: str
     folder: Path = Path()  # that paths in rows are relative to
 
+    def only(self, kept: list[int]) -> "Rows":
+        get, where = (lambda index: self.get(kept[index])), (lambda index: self.where(kept[index]))
+        return Rows(len(kept), get, where, self.fingerprint, self.folder)
+
 
 def read(source: Source, setting: str, default_split: str) -> Rows:
     path, split = Path(source.path), source.split or default_split

@@ -8,7 +8,7 @@ from typing import Any
 from skerry.config import DataConfig, Source
 from skerry.data import sources
 from skerry.errors import UsageError, nearest
-from skerry.records import Message, Prompt, Task
+from skerry.records import Prompt, Task
 
 IMAGE_FILE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 
@@ -28,8 +28,7 @@ class TaskSet:
         needs_prompt: bool = True,
         cast: int = 0,
     ) -> None:
-        split = "train" if setting == "data.train" else "test"
-        self._rows = sources.blank(source) if isinstance(source, int) else sources.read(source, setting, split)
+        self._rows = self._read(source, setting)
         self._config, self._needs_prompt, self.cast = config, needs_prompt, cast
         self.weight, self.fingerprint = getattr(source, "weight", None), self._rows.fingerprint
         self.has_chats, self.has_images = config.system is not None, False
@@ -37,22 +36,31 @@ class TaskSet:
             row = self._rows.get(index)
             if problem := self._problem(row, needed):
                 raise UsageError(f"{self._rows.where(index)}: {problem}")
-            is_chat = isinstance(row.get(config.prompt), list)
-            self.has_chats |= is_chat
-            self.has_images |= bool(self._images(row)) or (is_chat and any(_image_parts(row[config.prompt])))
+            self.has_chats |= self._is_chat(row)
+            self.has_images |= bool(self._images(row)) or any(_image_parts(self._prompt(row)))
 
     def __len__(self) -> int:
         return self._rows.count
 
     def task(self, index: int, position: int) -> Task:
         row = self._rows.get(index)
-        prompt = row.get(self._config.prompt) or ""
+        prompt = self._prompt(row)
         if self.has_images and isinstance(prompt, list):
             prompt = copy.deepcopy(prompt)
             for part in _image_parts(prompt):
                 part |= {key: self._located(part[key]) for key in ("image", "path", "url") if key in part}
         images = tuple(map(self._located, self._images(row)))
         return Task(position, row, prompt, row.get(self._config.answer), images, self.cast)
+
+    def _read(self, source: Source | int, setting: str) -> sources.Rows:
+        split = "train" if setting == "data.train" else "test"
+        return sources.blank(source) if isinstance(source, int) else sources.read(source, setting, split)
+
+    def _prompt(self, row: dict[str, Any]) -> Prompt:
+        return row.get(self._config.prompt) or ""
+
+    def _is_chat(self, row: dict[str, Any]) -> bool:
+        return isinstance(row.get(self._config.prompt), list)
 
     def _images(self, row: dict[str, Any]) -> list[Any]:
         """A column called "image" may as well name a container, so by default its values must look like pictures."""
@@ -72,14 +80,14 @@ class TaskSet:
     def _problem(self, row: dict[str, Any], needed: Mapping[str, str]) -> str | None:
         prompt, answer = self._config.prompt, self._config.answer
         if prompt not in row and (self._needs_prompt or prompt != "prompt"):
-            return _missing(row, prompt, "data.prompt", taken=answer)
-        if prompt in row and (problem := _prompt_problem(row[prompt])):
+            return missing_column(row, prompt, "data.prompt", taken=answer)
+        if prompt in row and (problem := prompt_problem(row[prompt])):
             return f'column "{prompt}" {problem}.'
         if self._config.images and self._config.images not in row:
-            return _missing(row, self._config.images, "data.images", taken=prompt)
+            return missing_column(row, self._config.images, "data.images", taken=prompt)
         for name, user in needed.items():
             if name == "answer" and answer not in row:
-                return _missing(row, answer, "data.answer", taken=prompt)
+                return missing_column(row, answer, "data.answer", taken=prompt)
             if name == "answer" and row[answer] is None:
                 return f'column "{answer}" is null, but {user} needs it.'
             if name != "answer" and name not in row:
@@ -89,19 +97,20 @@ class TaskSet:
         return None
 
 
-def _image_parts(chat: list[Message]) -> Iterator[dict[str, Any]]:
+def _image_parts(prompt: Prompt) -> Iterator[dict[str, Any]]:
+    chat = prompt if isinstance(prompt, list) else []
     parts = (part for message in chat if isinstance(message.get("content"), list) for part in message["content"])
     return (part for part in parts if part["type"] in ("image", "image_url"))
 
 
-def _missing(row: dict[str, Any], column: str, setting: str, taken: str) -> str:
+def missing_column(row: dict[str, Any], column: str, setting: str, taken: str) -> str:
     others = [name for name in row if name != taken]
     match = nearest(column, others) or (others[0] if len(others) == 1 else None)
     advice = f'Set {setting} = "{match}".' if match else f"Set {setting} to one of them."
     return f'no column "{column}" (found: {", ".join(row)}). {advice}'
 
 
-def _prompt_problem(prompt: Prompt) -> str | None:
+def prompt_problem(prompt: Prompt) -> str | None:
     if not isinstance(prompt, str | list):
         return f"must be text or a list of messages, not {'null' if prompt is None else type(prompt).__name__}"
     if not (prompt.strip() if isinstance(prompt, str) else prompt):

@@ -43,7 +43,7 @@ class LogitTransform:
 def chunked_logprobs(
     hidden: Tensor, layer: torch.nn.Linear, transform: LogitTransform, temperature: float, rows: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The log-prob of `targets[i]` after `hidden[rows[i]]`, and the entropy there (which has no gradient)."""
+    """The log-prob of `targets[i]` after `hidden[rows[i]]`, and the entropy there."""
     hidden = hidden.to(compute_dtype(hidden))
     with torch.autocast(hidden.device.type, enabled=False):
         return _ChunkedHead.apply(hidden, layer.weight, layer.bias, transform, temperature, rows, targets)
@@ -89,21 +89,27 @@ class _ChunkedHead(torch.autograd.Function):
             total = odds.sum(-1)
             logsumexps.append(peak + total.log())
             means.append(peak + logits.mul_(odds).sum(-1) / total)
-            if transform.cap is None and chunk.ids.stop * len(hidden) <= KEPT_LOGITS:
+            if any(ctx.needs_input_grad) and transform.cap is None and chunk.ids.stop * len(hidden) <= KEPT_LOGITS:
                 ctx.kept[chunk.ids.start] = odds.to(hidden.dtype), peak
         by_chunk = torch.stack(logsumexps)
         logsumexp = by_chunk.logsumexp(0)
-        entropy = (by_chunk.softmax(0) * (logsumexp - torch.stack(means))).sum(0)[rows]
-        ctx.save_for_backward(hidden, weight, bias, rows, targets, logsumexp)
+        entropy = (by_chunk.softmax(0) * (logsumexp - torch.stack(means))).sum(0)
+        ctx.save_for_backward(hidden, weight, bias, rows, targets, logsumexp, entropy)
         ctx.transform, ctx.temperature = transform, temperature
-        ctx.mark_non_differentiable(entropy)
-        return chosen - logsumexp[rows], entropy
+        ctx.set_materialize_grads(False)
+        return chosen - logsumexp[rows], entropy[rows]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, rows, targets, logsumexp = ctx.saved_tensors
-        grad = grad * (ctx.transform.scale / ctx.temperature)
+    def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, rows, targets, logsumexp, entropy = ctx.saved_tensors
+        scale = ctx.transform.scale / ctx.temperature
+        grad = entropy.new_zeros(len(rows)) if grad is None else grad * scale
         grad_logsumexp = torch.zeros_like(logsumexp).index_add_(0, rows, -grad)
+        if grad_entropy is not None:
+            # A logit moves the entropy by -p * (log p + entropy), which takes the logits themselves.
+            grad_entropy = torch.zeros_like(logsumexp).index_add_(0, rows, grad_entropy * scale)
+            grad_logsumexp -= grad_entropy * entropy
+            ctx.kept.clear()
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         # Straight into the accumulated gradient if there is one: this is the model's largest matrix.
         in_place = ctx.needs_input_grad[1] and weight.is_leaf and weight.grad is not None
@@ -115,8 +121,9 @@ class _ChunkedHead(torch.autograd.Function):
             else:
                 logits = ctx.transform.apply_(chunk.raw(hidden, weight, bias), ctx.temperature)
                 peak, slope = logsumexp, ctx.transform.slope(logits, ctx.temperature)
-                odds = logits.sub_(peak[:, None]).clamp_(min=LOG_PROB_FLOOR).exp_()
-            grad_raw = odds.float().mul_((grad_logsumexp * (peak - logsumexp).exp())[:, None])
+                odds = logits.sub_(peak[:, None]).clamp_(min=LOG_PROB_FLOOR).exp()
+            factor = (grad_logsumexp * (peak - logsumexp).exp())[:, None]
+            grad_raw = odds.float().mul_(factor if grad_entropy is None else factor - grad_entropy[:, None] * logits)
             grad_raw.index_put_((rows, chunk.columns), grad * chunk.inside, accumulate=True)
             if slope is not None:
                 grad_raw *= slope

@@ -56,7 +56,7 @@ class FastLayer:
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return nn.functional.silu(gate) * up
+    return nn.functional.silu(gate) * up if torch.is_grad_enabled() else nn.functional.silu(gate).mul_(up)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:

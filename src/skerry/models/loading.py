@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
+from skerry.config_algorithm import LoraConfig
 from skerry.errors import UsageError, first_line, suggestion
+from skerry.runtime.allocator import outside_the_heap
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,14 @@ class ModelSpec:
     precision: str = "fp32"
     max_context_tokens: int | None = None
     vision: dict[str, Any] | None = None  # the processor's settings, if the model is to see images
+    lora: LoraConfig | None = None
+    seed: int = 0  # of a new adapter
+    setting: str = "model"  # that names it
+
+    def saved_in(self, checkpoint: Path) -> "ModelSpec":
+        if self.lora:
+            return replace(self, lora=LoraConfig(adapter=str(checkpoint)))
+        return replace(self, name=str(checkpoint))
 
 
 def choose_device(device: str, setting: str = "device") -> str:
@@ -53,7 +63,7 @@ def choose_vision(vision: bool | None, has_images: bool, name: str, config: Any)
 
 
 @contextmanager
-def _loading(name: str, what: str) -> Iterator[None]:
+def _loading(name: str, what: str, setting: str) -> Iterator[None]:
     transformers.utils.logging.disable_progress_bar()
     try:
         yield
@@ -61,18 +71,18 @@ def _loading(name: str, what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise UsageError(
-            f'model = "{name}": cannot load its {what}. It must be a folder or a hub id of a causal language model. '
-            f"({first_line(error)})"
+            f'{setting} = "{name}": cannot load its {what}. '
+            f"It must be a folder or a hub id of a causal language model. ({first_line(error)})"
         ) from error
 
 
-def load_config(name: str) -> Any:
-    with _loading(name, "config"):
+def load_config(name: str, setting: str = "model") -> Any:
+    with _loading(name, "config", setting):
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def load_tokenizer(name: str) -> Any:
-    with _loading(name, "tokenizer"):
+def load_tokenizer(name: str, setting: str = "model") -> Any:
+    with _loading(name, "tokenizer", setting):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # Without tokenizer files, transformers builds one that knows only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -83,7 +93,7 @@ def load_tokenizer(name: str) -> Any:
 def load_processor(spec: ModelSpec) -> Any:
     if spec.vision is None:
         return None
-    with _loading(spec.name, "image processor"):
+    with _loading(spec.name, "image processor", spec.setting):
         processor = transformers.AutoProcessor.from_pretrained(spec.name, trust_remote_code=False, **spec.vision)
     known = {*vars(processor), *dir(processor.image_processor)}
     if unknown := spec.vision.keys() - known:
@@ -108,10 +118,11 @@ def context_limit(config: Any, wanted: int | None) -> int | None:
     return wanted or positions
 
 
+@outside_the_heap()
 def load_model(spec: ModelSpec) -> Any:
     """The model in fp32, and in eval mode for good: with dropout, the trainer would not score what was sampled."""
     softcaps = getattr(load_config(spec.name).get_text_config(), "attn_logit_softcapping", None)
-    with _loading(spec.name, "weights"):
+    with _loading(spec.name, "weights", spec.setting):
         model, report = (AutoModelForCausalLM if spec.vision is None else AutoModelForImageTextToText).from_pretrained(
             spec.name,
             dtype=torch.float32,

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from skerry.models import proofs
+from skerry.models import lora, proofs
 from skerry.models.attention import Attention
 from skerry.models.forest import Forest, Ints
-from skerry.models.head import chunked_logprobs
+from skerry.models.head import LOG_PROB_FLOOR, chunked_logprobs
 from skerry.models.loading import ModelSpec, load_model, load_processor
 from skerry.models.projections import FusedProjection
 from skerry.models.tree_attention import TreeAttention
@@ -33,11 +34,13 @@ class Packed:
 
 class Scores(NamedTuple):
     logprobs: Tensor  # [terms]
-    entropy: Tensor  # [terms], without gradient
+    entropy: Tensor  # [terms]
 
 
 class Policy(nn.Module):
     """A transformers model with the fast paths that it has proved itself fit for."""
+
+    adapter: Any  # peft's handle, with LoRA
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -49,6 +52,7 @@ class Policy(nn.Module):
         self.rope_switch = proofs.rope_switch(self.model.config.get_text_config())
         self.processor = load_processor(spec)
         self._vision = Vision(self.model, self.processor) if self.processor else None
+        vars(self)["adapter"] = spec.lora and lora.attach(self.model, spec)  # not as a child: it wraps the model
         self._transform = proofs.prove_head(self.model)
         self.why_unshared = proofs.try_sharing(self.model, spec.max_context_tokens, self._vision)
         self._fused: list[FusedProjection] = []
@@ -59,22 +63,27 @@ class Policy(nn.Module):
         return self.why_unshared is None
 
     def forward(self, packed: Packed, temperature: float) -> Scores:
-        nodes, rows = self.tensor(packed.parents).unique(return_inverse=True)
         targets = self.tensor(packed.targets)
-        attention = TreeAttention(packed.forest) if self.shares else None
-        inputs = self.inputs(packed.forest.tokens(), packed.forest.positions(), attention, packed.images)
         if self._transform is None:
+            inputs, nodes, rows = self._laid_out(packed)
             logprobs = (self.logits(inputs, nodes)[0][0] / temperature).log_softmax(-1)
-            return Scores(logprobs[rows, targets], torch.special.entr(logprobs.detach().exp()).sum(-1)[rows])
-        head, hidden = self.model.get_output_embeddings(), []
+            return Scores(logprobs[rows, targets], -(logprobs.exp() * logprobs.clamp(min=LOG_PROB_FLOOR)).sum(-1)[rows])
+        hidden, rows = self.hidden(packed)
+        with self._autocast():
+            head = self.model.get_output_embeddings()
+            return Scores(*chunked_logprobs(hidden, head, self._transform, temperature, rows, targets))
+
+    def hidden(self, packed: Packed) -> tuple[Tensor, Tensor]:
+        """What the head would get at the terms' distinct parents, and each term's row in that."""
+        (inputs, nodes, rows), hidden = self._laid_out(packed), []
 
         def divert(_: nn.Module, args: tuple[Tensor]) -> Tensor:
             hidden.append(args[0][0, nodes])
             return args[0][:, :0]
 
-        with self._autocast(), head.register_forward_pre_hook(divert):
+        with self._autocast(), self.model.get_output_embeddings().register_forward_pre_hook(divert):
             self.model(**inputs)
-            return Scores(*chunked_logprobs(hidden.pop(), head, self._transform, temperature, rows, targets))
+        return hidden.pop(), rows
 
     def inputs(
         self, ids: Ints, positions: Ints, attention: Attention | None, images: Mapping[str, bytes]
@@ -103,9 +112,17 @@ class Policy(nn.Module):
     def tensor(self, array: Any) -> Tensor:
         return torch.as_tensor(array, device=self.device)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Every parameter by name, tied ones once."""
-        return ((name, parameter.detach()) for name, parameter in self.model.named_parameters())
+    def weights(self, frozen_too: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """The parameters that train, by name, tied ones once."""
+        return ((name, p.detach()) for name, p in self.model.named_parameters() if p.requires_grad or frozen_too)
+
+    def compact(self) -> "Policy":
+        """Store frozen linear layers in the compute type. They are used in no other, so no result changes."""
+        words = self.model.get_input_embeddings().weight
+        for module in self.model.get_decoder().modules():
+            if type(module) is nn.Linear and not module.weight.requires_grad and module.weight is not words:
+                module.weight.data = module.weight.data.to(self.dtype)
+        return self
 
     def checkpoint_activations(self) -> None:
         # transformers' own switch works only in train mode, which would bring dropout back.
@@ -144,6 +161,13 @@ class Policy(nn.Module):
         """Free what a frozen policy has derived from its weights."""
         for projection in self._fused:
             projection.forget()
+
+    def _laid_out(self, packed: Packed) -> tuple[dict[str, Any], Tensor, Tensor]:
+        """The model's arguments, the terms' distinct parents, and each term's place among those."""
+        attention = TreeAttention(packed.forest) if self.shares else None
+        nodes, rows = np.unique(packed.parents, return_inverse=True)
+        inputs = self.inputs(packed.forest.tokens(), packed.forest.positions(), attention, packed.images)
+        return inputs, self.tensor(nodes), self.tensor(rows)
 
     def _autocast(self) -> torch.autocast:
         # Each weight is used once a forward, so a cache of their casts would only hold memory.

@@ -1,11 +1,12 @@
 """Two ways to apply several linear layers to one input: lean on memory for training, fast for decoding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from skerry.models import lora
 from skerry.models.attention import compute_dtype
 
 Prepare = Callable[..., Tensor]
@@ -18,18 +19,29 @@ class Projection:
         self.linears = linears
 
     def __call__(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
-        parameters = [parameter for linear in self.linears for parameter in (linear.weight, linear.bias)]
+        parameters = [part for linear in self.linears for part in (linear.weight, linear.bias, *lora.factors(linear))]
         return _Project.apply(prepare, len(inputs), *inputs, *parameters)
+
+
+def _by_layer(parts: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """Each layer's weight, bias, and its adapter's two factors."""
+    return (parts[index : index + 4] for index in range(0, len(parts), 4))
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, prepare: Prepare, count: int, *tensors: Any) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(*tensors)
-        ctx.prepare, ctx.count = prepare, count
         x = prepare(*tensors[:count])
         x = x.to(compute_dtype(x))
-        return tuple(nn.functional.linear(x, *tensors[index : index + 2]) for index in range(count, len(tensors), 2))
+        outputs, narrow = [], list[Any]()
+        for weight, bias, down, up in _by_layer(tensors[count:]):
+            outputs.append(nn.functional.linear(x, weight, bias))
+            narrow.append(None if down is None else nn.functional.linear(x, down))
+            if down is not None:
+                outputs[-1].addmm_(narrow[-1], up.T.to(x.dtype))
+        ctx.save_for_backward(*tensors, *narrow)
+        ctx.prepare, ctx.count = prepare, count
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -37,12 +49,17 @@ class _Project(torch.autograd.Function):
         inputs = [tensor.detach().requires_grad_() for tensor in tensors[:count]]
         with torch.enable_grad():
             prepared = ctx.prepare(*inputs).to(grads[0].dtype)
-        x, needed = prepared.detach(), ctx.needs_input_grad[2 + count :]
+        x, needs = prepared.detach(), _by_layer(ctx.needs_input_grad[2 + count :])
+        layers = zip(grads, _by_layer(tensors[count : -len(grads)]), tensors[-len(grads) :], needs, strict=True)
         grad_x, grad_parameters = None, []
-        for grad, weight, trains, bias_trains in zip(grads, tensors[count::2], needed[::2], needed[1::2], strict=True):
+        for grad, (weight, _, down, up), narrow, (trains, bias_trains, _, _) in layers:
             weight = weight.to(x.dtype)
             grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
-            grad_parameters += [grad.T @ x if trains else None, grad.sum(0) if bias_trains else None]
+            grad_parameters += [grad.T @ x if trains else None, grad.sum(0) if bias_trains else None, None, None]
+            if down is not None:
+                grad_narrow = grad @ up.to(x.dtype)
+                grad_x.addmm_(grad_narrow, down.to(x.dtype))
+                grad_parameters[-2:] = grad_narrow.T @ x, grad.T @ narrow
         return None, None, *torch.autograd.grad(prepared, inputs, grad_x), *grad_parameters
 
 
@@ -72,7 +89,7 @@ class FusedProjection(Projection):
         return self.linear(prepare(*inputs)).split_with_sizes(self._widths, -1)
 
     def _fuse(self) -> tuple[Tensor, Tensor | None]:
-        weights = [linear.weight for linear in self.linears]
+        weights = [self._merged(linear) for linear in self.linears]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         bias = None if self.linears[0].bias is None else torch.cat([linear.bias for linear in self.linears])
         if self.packs:
@@ -81,3 +98,11 @@ class FusedProjection(Projection):
         for parameter, view in zip(weights, weight.split(self._widths), strict=True):
             parameter.data = view  # so that a GPU does not hold the matrix twice
         return weight, bias
+
+    def _merged(self, linear: nn.Linear) -> Tensor:
+        """With its adapter added in, a layer decodes as fast as without one."""
+        down, up = lora.factors(linear)
+        if down is None or up is None:
+            return linear.weight
+        with torch.autocast(down.device.type, enabled=False):
+            return torch.addmm(linear.weight.float(), up.float(), down.float()).to(self._dtype)

@@ -24,8 +24,9 @@ class Recording:
         if not self.steps:
             raise UsageError(f"replay: {folder} has no trained step.")
         self.has_images = any(episode.images for group in self.groups(1) for episode in group.episodes)
-        settings = [event["fixed"] for event in events if "fixed" in event][-1]
-        if (sampled_at := settings["rollout.temperature"]) != temperature:
+        start = [event for event in events if "fixed" in event][-1]
+        self.vocabulary: str = start["vocabulary"]
+        if (sampled_at := start["fixed"]["rollout.temperature"]) != temperature:
             raise UsageError(f"replay: its episodes were sampled at rollout.temperature = {sampled_at}. Set that.")
 
     def groups(self, step: int) -> list[Group]:

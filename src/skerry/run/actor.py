@@ -14,9 +14,9 @@ import torch
 from skerry.agents.messages import normalise, opening
 from skerry.agents.own_loop import OwnLoopAgent
 from skerry.agents.player import Player
-from skerry.agents.rendering import Renderer
 from skerry.agents.session import Sampler
 from skerry.agents.tool_calls import CallParser
+from skerry.algorithms.penalties import penalise_length
 from skerry.config import Config
 from skerry.data.tasks import TaskSet
 from skerry.engines.batcher import Batcher
@@ -27,31 +27,11 @@ from skerry.models import loading
 from skerry.records import Group, derive_seed
 from skerry.rollout.evaluation import evaluate
 from skerry.run.inputs import Inputs
+from skerry.run.model_files import ModelFiles
 from skerry.runtime.halt import Halt
 from skerry.runtime.hosts import Host, ProcessHost, ThreadHost, WorkerDied, WorkerError
 
 Play = Callable[[Group], Awaitable[None]]
-
-
-class ModelFiles:
-    """What is known of the model without its weights."""
-
-    def __init__(self, config: Config, has_images: bool) -> None:
-        device = loading.choose_device(config.device)
-        model_config = loading.load_config(config.model)
-        limit = loading.context_limit(model_config, config.rollout.max_context_tokens)
-        sees = loading.choose_vision(config.vision, has_images, config.model, model_config)
-        precision, vision = (
-            loading.choose_precision(config.precision, device),
-            config.processor_kwargs if sees else None,
-        )
-        self.spec = loading.ModelSpec(config.model, device, precision, limit, vision)
-        tokenizer, processor = loading.load_tokenizer(config.model), loading.load_processor(self.spec)
-        if processor and processor.chat_template:
-            tokenizer.chat_template = processor.chat_template
-        image_id = model_config.image_token_id if sees else -1
-        self.renderer = Renderer(tokenizer, config.chat_template, config.chat_template_kwargs, processor, image_id)
-        self.stop_ids = loading.load_stop_ids(config.model, model_config, tokenizer) | set(config.rollout.stop_ids)
 
 
 class Actor:
@@ -62,9 +42,9 @@ class Actor:
             self._try_template(tasks)
 
     async def start(
-        self, stack: AsyncExitStack, device: Executor, halt: Halt, weights: str, version: int
+        self, stack: AsyncExitStack, device: Executor, halt: Halt, checkpoint: Path | None = None, version: int = 0
     ) -> str | None:
-        """Load the model in `weights` as policy `version`. Returns a notice if it cannot take the fast path."""
+        """Load the policy, which has `version`. Returns a notice if it cannot take the fast path."""
         if served := [cast.agent for cast in self.casts if isinstance(cast.agent, OwnLoopAgent)]:
             from skerry.agents.gateway.server import Gateway  # only such runs wait for its imports
 
@@ -74,7 +54,7 @@ class Actor:
                 agent.gateway = gateway
         for cast in self.casts:
             await cast.start(stack)
-        spec = dataclasses.replace(self._files.spec, name=weights)
+        spec = self._files.spec.saved_in(checkpoint) if checkpoint else self._files.spec
         arguments = (self._config.engine, self._files.renderer.tokenizer, version)
         if self._config.engine.placement == "colocated":
             core: Host = await ThreadHost.start(device, Batcher, spec, *arguments)
@@ -88,7 +68,13 @@ class Actor:
 
     def training_player(self) -> Play:
         rollout = self._config.rollout
-        return self._player(rollout.group_size, self._config.seed, rollout.max_new_tokens, rollout.temperature)
+        player = self._player(rollout.group_size, self._config.seed, rollout.max_new_tokens, rollout.temperature)
+
+        async def play(group: Group) -> None:
+            await player(group)
+            penalise_length(group, self._config.algorithm, rollout)
+
+        return play
 
     async def evaluate(
         self, name: str, version: int, keep: Callable[[Group], dict[str, Any]], status: Callable[[str], None]

@@ -22,17 +22,20 @@ from skerry.training.checkpoints import Checkpoints, write_atomically
 
 # What decides which tasks come, what a reward means, and whether saved episodes may still be trained.
 FIXED = (
+    *("command", "sft.batch_size", "sft.messages", "sft.completion", "sft.min_reward"),
     *("model", "seed", "replay", "chat_template", "chat_template_kwargs"),
     *("data.train", "data.prompt", "data.answer", "data.system", "data.shuffle"),
     *("agent.reward", "agent.args", "agent.success", "agent.success_threshold"),
     *("agent.tools", "agent.env", "agent.run", "data.images", "vision", "processor_kwargs"),
     *("rollout.groups_per_step", "rollout.group_size", "rollout.temperature", "rollout.max_staleness"),
+    *("algorithm.estimator", "critic.model", "trainer.freeze_router"),
+    *("lora.rank", "lora.alpha", "lora.targets", "lora.adapter"),
 )
-OURS = ("config.toml", "episodes", "checkpoints", "model")
+OURS = ("config.toml", "episodes", "checkpoints", "model", "adapter")
 
 
 @contextmanager
-def claim(config: Config, data_fingerprints: Sequence[str], steps: int) -> Iterator["RunFolder"]:
+def claim(config: Config, command: str, data_fingerprints: Sequence[str], steps: int) -> Iterator["RunFolder"]:
     if config.output is None:
         raise UsageError('output is required: the run\'s folder, such as "runs/first".')
     path = Path(config.output)
@@ -46,7 +49,7 @@ def claim(config: Config, data_fingerprints: Sequence[str], steps: int) -> Itera
             raise UsageError(f"output: another run is writing {path}.") from None
         except OSError as error:
             raise UsageError(f"output: cannot write {path}: {error.strerror}.") from None
-        yield RunFolder(path, config, _fixed_settings(config, data_fingerprints), steps)
+        yield RunFolder(path, config, _fixed_settings(config, command, data_fingerprints), steps)
 
 
 class RunFolder:
@@ -63,7 +66,7 @@ class RunFolder:
             self._look_back()
 
     @contextmanager
-    def open(self, console: Console) -> Iterator[tuple[tape.Tape, Ledger, Store]]:
+    def open(self, console: Console, vocabulary: str) -> Iterator[tuple[tape.Tape, Ledger, Store]]:
         """The tape, the ledger as of the checkpoint, and the store for evaluations."""
         with ExitStack() as stack:
             events = stack.enter_context(tape.Tape(self.path, console))
@@ -73,6 +76,7 @@ class RunFolder:
             step = self.checkpoint.step if self.checkpoint else 0
             facts = {"format": tape.FORMAT, "skerry": __version__, "step": step, "steps": self.steps}
             facts |= {"success_threshold": self._config.agent.success_threshold, "fixed": self._fixed}
+            facts |= {"vocabulary": vocabulary}
             if self.history:
                 console.catch_up(self.history)
                 events.write("run_resumed", tape_offset=self._offset, **facts)
@@ -114,14 +118,16 @@ class RunFolder:
                 )
 
 
-def _fixed_settings(config: Config, data_fingerprints: Sequence[str]) -> dict[str, Any]:
+def _fixed_settings(config: Config, command: str, data_fingerprints: Sequence[str]) -> dict[str, Any]:
     """Paths count by their content or their last names, so that a project can be moved."""
     settings = config_file.plain(config)
+    settings.update(command=command, sft=settings["sft"] if command == "sft" else {})
     fixed: dict[str, Any] = {}
     for key in FIXED:
         section, _, name = key.rpartition(".")
         fixed[key] = (settings[section] if section else settings).get(name)
-    fixed["model"] = "/".join(Path(config.model).parts[-2:])
+    for key in ("model", "critic.model", "lora.adapter"):
+        fixed[key] = fixed[key] and "/".join(Path(fixed[key]).parts[-2:])
     fixed["replay"] = config.replay and Path(config.replay).name
     if config.chat_template and os.path.isfile(config.chat_template):
         fixed["chat_template"] = Path(config.chat_template).read_bytes().hex()
@@ -130,7 +136,7 @@ def _fixed_settings(config: Config, data_fingerprints: Sequence[str]) -> dict[st
     fixed["data.train"] += [
         {key: agent.get(key) for key in ("reward", "tools", "env", "run", "args")} for agent in own_agents
     ]
-    for key in ("data.train", "agent.reward", "agent.tools", "agent.env", "agent.run"):
+    for key in ("data.train", "agent.reward", "agent.tools", "agent.env", "agent.run", "algorithm.estimator"):
         fixed[key] = json.loads(re.sub(r'"/[^"]*/([^"/]+\.py:)', r'"\1', json.dumps(fixed[key])))
     # Digests, because these are long and arguments may hold a secret.
     for key in ("chat_template", "data.train", "data.system", "agent.reward", "agent.args"):

@@ -2,12 +2,13 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from skerry.agents.cast import Cast
 from skerry.config import Config, Source
 from skerry.config_agent import AgentConfig
-from skerry.data.order import TaskOrder
+from skerry.data.order import TaskOrder, Tasks
 from skerry.data.tasks import TaskSet
 from skerry.errors import UsageError, suggestion
 from skerry.rollout.replay import Recording
@@ -18,7 +19,7 @@ class Inputs:
     """The agents, rewards and tasks. A replay has none of them."""
 
     def __init__(self, config: Config, training: bool) -> None:
-        _check_model_folder(config.model)
+        check_model_folder(config.model)
         self._config, data = config, config.data
         self.casts: list[Cast] = []
         self._sections: list[AgentConfig] = []
@@ -34,44 +35,53 @@ class Inputs:
         if not training and not evals:
             advice = "or else eval.max_tasks" if is_blank else "a JSONL file, a folder or a hub id"
             raise UsageError(f"data.eval is required: {advice}.")
+        if not config.is_scored and any(not getattr(source, "agent", None) for source in evals.values()):
+            raise UsageError("data.eval needs agent.reward, to score the model by.")
         self.train_sets = [self._tasks(source, "data.train") for source in train if training]
         self.eval_sets = {name: self._tasks(source, "data.eval") for name, source in evals.items()}
         self.has_images = any(tasks.has_images for tasks in [*self.train_sets, *self.eval_sets.values()])
-
-    def plan(self) -> tuple[Plan, int]:
-        """The plan, and the steps that it takes if nothing is dropped."""
-        config = self._config
-        order = TaskOrder(self.train_sets, config.seed, config.data.shuffle)
-        if config.steps:
-            return Plan(order.__getitem__, steps=config.steps), config.steps
-        positions = (config.epochs or 1) * order.epoch_size
-        return Plan(order.__getitem__, positions=positions), math.ceil(positions / config.rollout.groups_per_step)
 
     def _tasks(self, source: Source | int, setting: str) -> TaskSet:
         config = self._config
         section = getattr(source, "agent", None) or config.agent
         if section not in self._sections:
             self._sections.append(section)
-            self.casts.append(Cast(section, config.data.system, config.debug))
+            self.casts.append(Cast(section, config.data.system, config.debug, config.is_scored))
         index = self._sections.index(section)
         cast = self.casts[index]
         return TaskSet(source, config.data, setting, cast.columns, cast.agent.needs_prompt, index)
 
 
+def plan(config: Config, sets: Sequence[Tasks]) -> tuple[Plan, int]:
+    """The plan, and the steps that it takes if nothing is dropped."""
+    order = TaskOrder(sets, config.seed, config.data.shuffle)
+    if config.steps:
+        return Plan(order.__getitem__, steps=config.steps), config.steps
+    positions = (config.epochs or 1) * order.epoch_size
+    steps = math.ceil(positions / config.rollout.groups_per_step)
+    if config.critic.warmup_steps >= steps:
+        raise UsageError(
+            f"critic.warmup_steps takes all the run's {steps} steps, so the policy would never be trained."
+        )
+    return Plan(order.__getitem__, positions=positions), steps
+
+
 def recording(config: Config) -> Recording | None:
     if config.replay is None:
         return None
-    _check_model_folder(config.model)
+    check_model_folder(config.model)
     if os.path.abspath(config.replay) == config.output:
         raise UsageError("replay and output are the same folder. Give the replay an output of its own.")
     return Recording(Path(config.replay), config.rollout.temperature)
 
 
-def _check_model_folder(model: str) -> None:
+def check_model_folder(model: str) -> None:
     path = Path(model)
     if path.is_absolute() and not os.path.isfile(path / "config.json"):
         if os.path.isfile(path / "model" / "config.json"):
             raise UsageError(f'model = "{model}" is a run\'s folder. Its model is in {path / "model"}.')
+        if os.path.isfile(path / "adapter_config.json"):
+            raise UsageError(f'model = "{model}" is an adapter. Give it as lora.adapter, and its base as model.')
         if os.path.isdir(path):
             raise UsageError(f'model = "{model}": this folder has no config.json.')
         beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []

@@ -5,67 +5,83 @@ from concurrent.futures import Executor
 from contextlib import AsyncExitStack
 from typing import Any
 
+from skerry.algorithms.algorithm import Algorithm
 from skerry.config import Config
 from skerry.engines.protocol import Engine
 from skerry.errors import RunError
 from skerry.records import Group
 from skerry.rollout.replay import Recording, Replay
 from skerry.rollout.scheduler import Plan, Scheduler
-from skerry.run.actor import Actor, ModelFiles
+from skerry.run.actor import Actor
 from skerry.run.folder import RunFolder
+from skerry.run.model_files import ModelFiles
+from skerry.run.tutor import Tutor
 from skerry.runtime.halt import Halt
 from skerry.runtime.hosts import ThreadHost
 from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
+from skerry.telemetry.tape import Event
 from skerry.training.checkpoints import atomic_folder
+from skerry.training.models import Specs
 from skerry.training.trainer import Trainer
 
 
 class TrainingRun:
-    """`source` is an actor with its plan, or a recording to replay."""
+    """`source` is an actor or a tutor with its plan, or a recording to replay."""
 
     def __init__(
         self,
         config: Config,
         folder: RunFolder,
         files: ModelFiles,
-        source: tuple[Actor, Plan] | Recording,
+        source: tuple[Actor | Tutor, Plan] | Recording,
         console: Console,
     ) -> None:
         self.config, self.steps, self.halt = config, folder.steps, Halt()
         self._folder, self._files, self._source, self._console = folder, files, source, console
-        self._actor = None if isinstance(source, Recording) else source[0]
+        self._side = side = None if isinstance(source, Recording) else source[0]
+        self._actor, self._eval_sets = side if isinstance(side, Actor) else None, list(side.eval_sets if side else ())
         self.engine: Engine | None = None
-        evaluations = [event for event in folder.history if event["event"] == "evaluated"]
-        self._scores = {(event["version"], event["set"]): self._mean_reward(event["groups"]) for event in evaluations}
+        self.algorithm = Algorithm(config.algorithm, config.token_limit)
+        teacher, critic = config.algorithm.teacher, config.critic.model
+        own_critic = files.spec if config.algorithm.estimator == "gae" else None
+        self._specs = Specs(
+            files.spec,
+            files.companion(teacher, "algorithm.teacher") if teacher else None,
+            files.companion(critic, "critic.model") if critic else own_critic,
+        )
+        self._scores: dict[tuple[int, str], float] = {}
+        for event in folder.history:
+            self._note_score(event)
 
     async def start(self, stack: AsyncExitStack, device: Executor) -> None:
-        config, folder, spec = self.config, self._folder, self._files.spec
-        saved = folder.checkpoint
-        notice = None
+        config, folder, spec, notice = self.config, self._folder, self._files.spec, None
+        saved, version = (folder.checkpoint.folder, folder.checkpoint.step) if folder.checkpoint else (None, 0)
         if self._actor:
-            weights, version = (str(saved.folder), saved.step) if saved else (spec.name, 0)
-            notice = await self._actor.start(stack, device, self.halt, weights, version)
+            notice = await self._actor.start(stack, device, self.halt, saved, version)
             self.engine = self._actor.engine
-        sections = (config.trainer, config.algorithm, config.optimizer, config.rollout.temperature)
-        self.trainer = await ThreadHost.start(device, Trainer, spec, *sections, saved and saved.folder)
+        sections = (config.trainer, self.algorithm, config.optimizer, config.rollout.temperature, config.critic.clip)
+        self.trainer = await ThreadHost.start(device, Trainer, self._specs, *sections, saved)
         stack.push_async_callback(self.trainer.close)
         if self.engine and self.engine.colocated:
             # The same values, but from now on the two hold them once.
-            await self.engine.load(await self.trainer.call("weights"), saved.step if saved else 0)
+            await self.engine.load(await self.trainer.call("weights", True), version)
         self.halt.check()
         self._console.say(f"Training {config.model} on {spec.device} in {spec.precision}, into {folder.path}")
-        self.tape, self.ledger, self._evaluations = stack.enter_context(folder.open(self._console))
+        self.tape, self.ledger, self._evaluations = stack.enter_context(
+            folder.open(self._console, self._files.vocabulary)
+        )
         if notice:
             self.ledger.notice(notice)
         self.rollouts: Scheduler | Replay
         if isinstance(self._source, Recording):
             self.rollouts = Replay(self._source, self.steps, self.ledger)
         else:
-            actor, plan = self._source
+            side, plan = self._source
+            play = side.training_player() if isinstance(side, Actor) else side.play
             # An environment's step is interrupted first, and then it is closed.
-            cleanup = 2 * max(cast.config.cleanup_seconds for cast in actor.casts)
-            self.rollouts = Scheduler(config.rollout, plan, actor.training_player(), self.ledger, self.halt, cleanup)
+            cleanup = 2 * max(cast.config.cleanup_seconds for cast in self._actor.casts) if self._actor else 0
+            self.rollouts = Scheduler(config.rollout, plan, play, self.ledger, self.halt, cleanup)
         stack.push_async_callback(self.rollouts.close)
 
     async def between_steps(self, last: bool = False) -> None:
@@ -105,6 +121,9 @@ class TrainingRun:
     async def finish(self) -> None:
         config, target = self.config, self._folder.path / "model"
         tokenizer = self._files.renderer.tokenizer
+        if config.lora.is_on:
+            with atomic_folder(target.with_name("adapter")) as folder:
+                await self.trainer.call("save_policy", folder, tokenizer, config.chat_template_kwargs)
         with atomic_folder(target) as folder:
             await self.trainer.call("export", folder, tokenizer, config.chat_template_kwargs, config.export_precision)
         self.tape.write("run_finished", step=self.ledger.step, steps=self.steps)
@@ -125,20 +144,35 @@ class TrainingRun:
         )
 
     async def _evaluate(self, step: int) -> None:
-        actor = self._actor
-        for name in actor.eval_sets if actor else ():
-            if actor and (step, name) not in self._scores:
-                groups, notice = await actor.evaluate(name, step, self._evaluations.add, self._console.status)
-                if notice:
-                    self.ledger.notice(notice)
-                self.tape.write("evaluated", version=step, set=name, groups=groups)
-                self._scores[step, name] = self._mean_reward(groups)
-                # What it left in the cache would change the next step's rounding, which a resume could not repeat.
-                await actor.engine.load((), step)
+        for name in self._eval_sets:
+            if (step, name) in self._scores:
+                continue
+            event: Event = {"version": step, "set": name}
+            if isinstance(self._side, Tutor):
+                event |= await self._side.measure_loss(name, self._logprob, self._console.status)
+            elif self._side:
+                event |= await self._sample(self._side, name, step)
+            self.tape.write(**event)
+            self._note_score(event)
+
+    async def _logprob(self, groups: list[Group]) -> float:
+        return await self.trainer.call("logprob", self.algorithm.weigh(groups))
+
+    async def _sample(self, actor: Actor, name: str, step: int) -> Event:
+        groups, notice = await actor.evaluate(name, step, self._evaluations.add, self._console.status)
+        if notice:
+            self.ledger.notice(notice)
+        # What it left in the cache would change the next step's rounding, which a resume could not repeat.
+        await actor.engine.load((), step)
+        return {"event": "evaluated", "groups": groups}
+
+    def _note_score(self, event: Event) -> None:
+        if event["event"] == "evaluated":
+            metrics = eval_metrics("set", event["groups"], self.config.agent.success_threshold)
+            self._scores[event["version"], event["set"]] = metrics["eval/set"]
+        elif event["event"] == "loss_measured":
+            self._scores[event["version"], event["set"]] = -event["loss"]
 
     def _score(self, step: int) -> float | None:
-        scores = [self._scores.get((step, name)) for name in (self._actor.eval_sets if self._actor else ())]
+        scores = [self._scores.get((step, name)) for name in self._eval_sets]
         return statistics.fmean(s for s in scores if s is not None) if scores and None not in scores else None
-
-    def _mean_reward(self, groups: list[dict[str, Any]]) -> float:
-        return eval_metrics("set", groups, self.config.agent.success_threshold)["eval/set"]

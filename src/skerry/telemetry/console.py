@@ -14,6 +14,8 @@ COLUMNS = {
     "rollout/episode_raw_reward": "reward {:.3f}",
     "rollout/response_len/mean": "length {:.1f}",
     "rollout/truncated_ratio": "cut off {:.0%}",
+    "train/teacher_kl": "KL to teacher {:.3f}",
+    "train/critic/loss": "value loss {:.3g}",
     "train/entropy": "entropy {:.2f}",
     "train/grad_norm": "grad {:.3g}",
     "perf/step_time": "{:.1f} s",
@@ -65,9 +67,10 @@ class Console:
             case "step_trained" if row:
                 self._bar.update(self._task, completed=event["step"])
                 self.say(_step_line(row))
-            case "evaluated" if row:
+            case "evaluated" | "loss_measured" as kind if row:
                 name = f"eval/{event['set']}"
                 errors = f"  ({row[f'{name}-error_ratio']:.1%} errors)" if row[f"{name}-error_ratio"] else ""
+                name += "" if kind == "evaluated" else "-loss"
                 self.say(f"step {row['step']:<4} {name} {row[name]:.3f}{errors}", "bold")
             case "notice":
                 self.say(event["text"], "yellow")
@@ -75,9 +78,12 @@ class Console:
 
 def _step_line(row: Row) -> str:
     cells = [form.format(row[name]) for name, form in COLUMNS.items() if name in row]
+    if "rollout/staleness/mean" not in row and "train/loss" in row:  # nothing was sampled: supervised training
+        cells.insert(0, f"loss {row['train/loss']:.3f}")
     cells += [f"dropped {count} {name[16:]}" for name, count in row.items() if name.startswith("rollout/dropped/")]
-    if row["train/skipped_updates"]:
+    if row["train/skipped_updates"] or row.get("train/critic/skipped_updates"):
         cells.append("skipped: the gradient is not finite")
     elif not row["train/computed_tokens"]:
-        cells.append("no update: each group's rewards are all equal")
+        warms_up = row.get("train/critic/computed_tokens") and not row["train/lr"]
+        cells.append("the critic warms up" if warms_up else "no update: each group's rewards are all equal, or masked")
     return f"step {row['step']:<4} " + "  ".join(cells)

@@ -36,6 +36,9 @@ class MetricsReader:
                 return self._step(event)
             case "evaluated":
                 return {"step": event["version"]} | eval_metrics(event["set"], event["groups"], self._threshold)
+            case "loss_measured":
+                name, errors = f"eval/{event['set']}", event["errors"] / event["rows"]
+                return {"step": event["version"], f"{name}-loss": event["loss"], f"{name}-error_ratio": errors}
         return None
 
     def _step(self, event: Event) -> Row:
@@ -45,13 +48,16 @@ class MetricsReader:
         everything = trained + [group for _, group in dropped]
         drops = Counter(reason for reason, _ in dropped)
         drops.update(r for group in everything for r in group.get("drop_reason", ()) if r and r != "prompt_too_long")
-        staleness = [event["step"] - 1 - group["oldest_version"] for group in trained]
+        staleness = [
+            event["step"] - 1 - group["oldest_version"] for group in trained if group["oldest_version"] is not None
+        ]
         row = (
             _reward_metrics(scored, self._threshold)
             | _episode_metrics(trained, self._threshold)
             | {f"rollout/dropped/{reason}": count for reason, count in sorted(drops.items())}
-            | {"rollout/staleness/mean": _mean(staleness), "rollout/staleness/max": max(staleness)}
+            | {"rollout/staleness/mean": _mean(staleness), "rollout/staleness/max": max(staleness, default=None)}
             | _train_metrics(event["report"])
+            | _critic_metrics(event["report"].get("critic"))
             | _perf_metrics(event, trained)
         )
         return {"step": event["step"]} | _known(row)
@@ -91,6 +97,8 @@ def pass_at_k(groups: Sequence[Sequence[float]], threshold: float) -> dict[int, 
 
 
 def _reward_metrics(groups: Sequence[Summary], threshold: float) -> dict[str, float | None]:
+    if not (groups := [group for group in groups if None not in _usable(group, group["reward"])]):
+        return {}  # supervised training and distillation need no rewards
     rewards, samples = _column(groups, "reward"), _column(groups, "samples")
     parts: dict[str, list[float]] = defaultdict(list)
     for group in groups:
@@ -139,6 +147,13 @@ def _train_metrics(report: dict[str, Any]) -> dict[str, float | None]:
         "train/computed_tokens": tokens,
         "train/skipped_updates": report["skipped_updates"],
     }
+
+
+def _critic_metrics(report: dict[str, Any] | None) -> dict[str, float | None]:
+    if report is None:
+        return {}
+    found = {name.replace("train/", "train/critic/"): value for name, value in _train_metrics(report).items()}
+    return found | {"train/critic/explained_variance": report.get("explained_variance")}
 
 
 def _perf_metrics(event: Event, trained: Sequence[Summary]) -> dict[str, float | None]:

@@ -88,6 +88,10 @@ def read(folder: Path, void_from: int | None = None) -> list[Event]:
     return [event for _, event in events]
 
 
+def is_run(location: str) -> bool:
+    return os.path.isfile(os.path.join(location, TAPE_FILE))
+
+
 def last_event(folder: Path) -> Event:
     lines = (folder / TAPE_FILE).read_bytes().rsplit(b"\n", 2)[:-1]
     return _parse(lines[-1] if lines else b"", 0)

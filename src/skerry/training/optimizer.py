@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from skerry.config import OptimizerConfig
+from skerry.config import Config, OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
@@ -15,6 +15,13 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     progress = min(1, (step - 1 - config.warmup_steps) / max(1, steps - config.warmup_steps))
     left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.schedule]
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
+
+
+def learning_rates(config: Config, step: int, steps: int) -> tuple[float | None, float]:
+    """The policy's rate, which is None while the critic warms up, and the critic's."""
+    waits, critic = config.critic.warmup_steps, config.optimizer.model_copy(update={"lr": config.critic.lr})
+    policy = learning_rate(config.optimizer, step - waits, steps - waits) if step > waits else None
+    return policy, learning_rate(critic, step, steps)
 
 
 class Optimizer:
@@ -48,11 +55,12 @@ class Optimizer:
             self._adam.step()
         return norm
 
-    def state(self) -> dict[str, Tensor]:
+    def state(self, with_parameters: bool = False) -> dict[str, Tensor]:
         """Keyed by "parameter/moment", so that it does not depend on how parameters are grouped."""
         states = {name: self._adam.state[parameter] for name, parameter in self._parameters.items()}
-        return {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
+        moments = {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
+        return moments | {name: parameter.detach() for name, parameter in self._parameters.items() if with_parameters}
 
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        for key, tensor in self.state().items():
+    def restore(self, tensors: dict[str, Tensor], with_parameters: bool = False) -> None:
+        for key, tensor in self.state(with_parameters).items():
             tensor.copy_(tensors[key])

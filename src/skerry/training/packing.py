@@ -1,30 +1,30 @@
-"""Weighted episodes packed into micro-batches, each a prefix forest with no padding."""
+"""Episodes packed into micro-batches, each a prefix forest with no padding."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from skerry.algorithms.advantages import Weighted
-from skerry.algorithms.losses import Terms
+from skerry.algorithms.batch import Batch
 from skerry.models.forest import Forest, Ints, shared_lengths, tree_order
 from skerry.models.policy import Packed, Policy
+from skerry.records import Episode
 
 DEFAULT_ROOM = {"cpu": 896, "cuda": 8192}
 
 
 @dataclass(frozen=True)
 class Strand:
-    """One sample's loss terms: the tokens at `trained` in `ids`."""
+    """One sample's loss terms: those at `trained` in `ids`, which are the batch's `tokens`."""
 
     ids: Ints
     trained: Ints
-    sampler_logprobs: NDArray[np.float64]
-    owner: Weighted
+    tokens: Ints
+    episode: Episode
 
     @property
     def inputs(self) -> Ints:
@@ -35,11 +35,15 @@ class Strand:
 @dataclass(frozen=True)
 class MicroBatch:
     packed: Packed
-    terms: Terms
+    tokens: Tensor  # each term's number in the batch
 
 
-def pack(episodes: Sequence[Weighted], policy: Policy, budget: int | None) -> list[MicroBatch]:
-    strands = [strand for episode in episodes for strand in _strands(episode, policy.rope_switch)]
+def pack(batch: Batch, episodes: Iterable[int], policy: Policy, budget: int | None) -> list[MicroBatch]:
+    strands = [
+        strand
+        for index in episodes
+        for strand in _strands(batch.episodes[index], batch.spans[index].start, policy.rope_switch)
+    ]
     if not strands:
         return []
     strands = [strands[index] for index in tree_order([strand.inputs for strand in strands])]
@@ -47,23 +51,26 @@ def pack(episodes: Sequence[Weighted], policy: Policy, budget: int | None) -> li
     if budget is None:
         # Above the longest sample, or a long prompt's episodes could not share it.
         longest = max(map(len, sequences))
-        budget = longest + max(DEFAULT_ROOM[policy.device.type], longest // 2)
+        # With LoRA, activations are most of the memory, and a micro-batch has no large gradients to add up.
+        budget = longest + max(DEFAULT_ROOM[policy.device.type] // (2 if policy.adapter else 1), longest // 2)
     cuts = _cuts(sequences, budget) if policy.shares else range(len(strands) + 1)
     micro_batches = [_micro_batch(strands[start:stop], policy) for start, stop in pairwise(cuts)]
     # Largest first: the others then fit in the blocks that it frees, and running out of memory shows at once.
     return sorted(micro_batches, key=lambda micro: -micro.packed.forest.offsets[-1])
 
 
-def _strands(weighted: Weighted, rope_switch: int | None) -> Iterator[Strand]:
-    for sample in weighted.episode.samples():
+def _strands(episode: Episode, first_token: int, rope_switch: int | None) -> Iterator[Strand]:
+    starts = itertools.accumulate((len(turn.ids) for turn in episode.turns), initial=first_token)
+    start_of = {id(turn): start for turn, start in zip(episode.turns, starts, strict=False)}
+    for sample in episode.samples():
         ids = np.array(sample.ids, np.int64)
         trained = np.concatenate([len(turn.context) + np.arange(len(turn.ids)) for turn in sample.turns])
-        logprobs = np.concatenate([turn.logprobs for turn in sample.turns])
+        tokens = np.concatenate([start_of[id(turn)] + np.arange(len(turn.ids)) for turn in sample.turns])
         # Under LongRoPE, a token that was sampled before the switch must not see the encoding after it.
         early = trained <= (rope_switch or 0)
         for part in (early, ~early):
             if part.any():
-                yield Strand(ids, trained[part], logprobs[part], weighted)
+                yield Strand(ids, trained[part], tokens[part], episode)
 
 
 def _cuts(sequences: Sequence[Ints], budget: int) -> list[int]:
@@ -87,12 +94,6 @@ def _micro_batch(strands: Sequence[Strand], policy: Policy) -> MicroBatch:
     forest = Forest([strand.inputs for strand in strands])
     parents = np.concatenate([path[s.trained - 1] for path, s in zip(forest.paths(), strands, strict=True)])
     targets = np.concatenate([strand.ids[strand.trained] for strand in strands])
-    counts = [len(strand.trained) for strand in strands]
-    columns = (
-        np.repeat([strand.owner.advantage for strand in strands], counts),
-        np.repeat([strand.owner.weight for strand in strands], counts),
-        np.concatenate([strand.sampler_logprobs for strand in strands]),
-    )
-    terms = Terms(*(policy.tensor(column).to(torch.float32) for column in columns))
-    images = {digest: content for strand in strands for digest, content in strand.owner.episode.images.items()}
-    return MicroBatch(Packed(forest, parents, targets, images), terms)
+    images = {digest: content for strand in strands for digest, content in strand.episode.images.items()}
+    tokens = policy.tensor(np.concatenate([strand.tokens for strand in strands]))
+    return MicroBatch(Packed(forest, parents, targets, images), tokens)

@@ -1,107 +1,177 @@
-"""One training step: pack, score, take the loss, update."""
+"""One training step: score, estimate, pack, take the loss, update."""
 
-import dataclasses
-import itertools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from skerry.algorithms.advantages import Batch
-from skerry.algorithms.losses import policy_loss
-from skerry.config import AlgorithmConfig, OptimizerConfig, TrainerConfig
-from skerry.models.loading import ModelSpec, save_model
-from skerry.models.policy import Policy
+from skerry.algorithms import losses
+from skerry.algorithms.algorithm import Algorithm
+from skerry.algorithms.batch import Batch
+from skerry.algorithms.estimators import Floats
+from skerry.config import OptimizerConfig, TrainerConfig
+from skerry.models.policy import Packed, Policy, Scores
+from skerry.training.models import Models, Specs
+from skerry.training.objectives import CriticObjective, Objective, PolicyObjective, Update
 from skerry.training.optimizer import Optimizer
-from skerry.training.packing import MicroBatch, pack
+from skerry.training.packing import pack
 
-OPTIMIZER_FILE = "optimizer.safetensors"
+OPTIMIZER_FILE, CRITIC_FILE = "optimizer.safetensors", "critic.safetensors"
 
 
 class Trainer:
     def __init__(
         self,
-        spec: ModelSpec,
+        specs: Specs,
         config: TrainerConfig,
-        algorithm: AlgorithmConfig,
+        algorithm: Algorithm,
         optimizer: OptimizerConfig,
         temperature: float,
+        value_clip: float,
         checkpoint: Path | None = None,
     ) -> None:
-        self._budget, self._algorithm, self._temperature = config.micro_batch_tokens, algorithm, temperature
-        self.policy = Policy(dataclasses.replace(spec, name=str(checkpoint)) if checkpoint else spec)
-        # A micro-batch touches few of its rows, so a dense gradient would be nearly all zeros.
-        self.policy.model.get_input_embeddings().sparse = True
-        if config.activation_checkpointing:
-            self.policy.checkpoint_activations()
-        self._reference = Policy(spec).requires_grad_(False) if algorithm.kl_loss_coef else None
+        self._budget, self._algorithm = config.micro_batch_tokens, algorithm
+        self._temperature, self._value_clip = temperature, value_clip
+        self.models = Models(specs, config, algorithm.needs_reference, checkpoint)
+        self.policy, self._critic = self.models.policy, self.models.critic
         self._optimizer = Optimizer(self.policy.model, optimizer)
+        self._critic_optimizer = Optimizer(self._critic, optimizer) if self._critic else None
         if checkpoint:
             self._optimizer.restore(load_file(checkpoint / OPTIMIZER_FILE))
+            if self._critic_optimizer:
+                self._critic_optimizer.restore(load_file(checkpoint / CRITIC_FILE), with_parameters=True)
         self._between_steps = True
+        self._check: Callable[[], None] = lambda: None
 
-    def step(self, batch: Batch, lr: float, check: Callable[[], None] = lambda: None) -> dict[str, Any]:
-        """Train, and report sums and counts. `check` may raise, to give up while the weights are still unchanged."""
-        updates = [update for episodes in batch if (update := pack(episodes, self.policy, self._budget))]
-        everything = list(itertools.chain(*updates))
-        for micro in everything[len(updates[0]) :] if updates else ():
-            micro.terms.old_logprobs = self._score(self.policy, micro, check)
-        for micro in everything if self._reference else ():
-            micro.terms.reference_logprobs = self._score(self._reference, micro, check)
-        sums: Counter[str] = Counter()
-        losses, norms = [], []
-        for update in updates:
-            loss, update_sums = self.accumulate(update, check if self._between_steps else lambda: None)
-            self._between_steps = False
-            if math.isfinite(norm := self._optimizer.update(lr)):
-                sums.update(update_sums)
-                losses.append(loss)
-                norms.append(norm)
+    def step(
+        self, batch: Batch, lr: float | None, critic_lr: float = 0.0, check: Callable[[], None] = lambda: None
+    ) -> dict[str, Any]:
+        """Train, and report sums and counts. With no `lr`, only the critic learns.
+
+        `check` may raise, to give up while the weights are still unchanged.
+        """
+        self._check, weights = check, self._column(batch.weights)
+        columns, kl = self._score_ahead(batch)
+        values = self._scores(batch, self._critic.body, self._critic) if self._critic else None
+        advantages, returns = self._algorithm.advantages(batch, _floats(kl), _floats(values))
+        report: dict[str, Any] = {}
+        if self._critic and self._critic_optimizer and values is not None:
+            updates = [pack(batch, update, self._critic.body, self._budget) for update in batch.updates]
+            critique = CriticObjective(self._critic, values, self._column(returns), self._value_clip)
+            report["critic"] = self._descend(self._critic_optimizer, critique, updates, weights, critic_lr)
+            if len(returns) and returns.min() < returns.max():
+                report["critic"]["explained_variance"] = 1 - np.var(returns - _floats(values)) / np.var(returns)
+        skips = self._algorithm.skips_zero_advantage
+        is_live = [lr is not None and (not skips or advantages[span].any()) for span in batch.spans]
+        updates = [pack(batch, filter(is_live.__getitem__, u), self.policy, self._budget) for u in batch.updates]
+        if "old_logprobs" not in columns:
+            columns["old_logprobs"] = self._fill(batch, [*filter(None, updates)][1:], self._logprobs(self.policy))
+        objective = PolicyObjective(
+            self._algorithm, batch, columns | {"advantages": self._column(advantages)}, self._score
+        )
+        report |= self._descend(self._optimizer, objective, updates, weights, lr or 0.0)
         self._between_steps = True
-        return {
-            "lr": lr,
-            "losses": losses,
-            "grad_norms": norms,
-            "skipped_updates": len(updates) - len(norms),
-            "token_sums": dict(sums),
-            "packed_tokens": sum(int(micro.packed.forest.offsets[-1]) for micro in everything),
-            "unpacked_tokens": sum(len(ids) for micro in everything for ids in micro.packed.forest.sequences),
+        forests = [micro.packed.forest for update in updates for micro in update]
+        return report | {
+            "packed_tokens": sum(int(forest.offsets[-1]) for forest in forests),
+            "unpacked_tokens": sum(len(ids) for forest in forests for ids in forest.sequences),
         }
 
-    def accumulate(self, update: list[MicroBatch], check: Callable[[], None]) -> tuple[float, dict[str, float]]:
-        """Leave one update's gradient on the parameters. Returns its loss, and its diagnostics summed over tokens."""
-        self._optimizer.discard()
-        total, sums = 0.0, dict[str, float]()
-        for micro in update:
-            check()
-            logprobs, entropy = self.policy(micro.packed, self._temperature)
-            loss, diagnostics = policy_loss(logprobs, micro.terms, self._algorithm)
-            loss.backward()
-            total += loss.item()
-            for name, values in (diagnostics | {"entropy": entropy, "tokens": torch.ones_like(entropy)}).items():
-                sums[name] = sums.get(name, 0.0) + values.detach().sum(dtype=torch.float64).item()
-        return total, sums
+    def logprob(self, batch: Batch) -> float:
+        """Of all the batch's tokens, under the policy."""
+        return self._scores(batch, self.policy, self._logprobs(self.policy)).double().sum().item()
 
-    def weights(self) -> list[tuple[str, Tensor]]:
-        return list(self.policy.weights())
+    def weights(self, frozen_too: bool = False) -> list[tuple[str, Tensor]]:
+        return list(self.policy.weights(frozen_too))
 
     def is_between_steps(self) -> bool:
         """False if a step failed after it had begun to change the weights."""
         return self._between_steps
 
     def export(self, folder: Path, tokenizer: Any, template_kwargs: dict[str, Any], precision: str) -> None:
-        save_model(self.policy.model, tokenizer, folder, template_kwargs, precision, self.policy.processor)
+        self.models.export(folder, tokenizer, template_kwargs, precision)
+
+    def save_policy(self, folder: Path, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
+        self.models.save(folder, tokenizer, template_kwargs)
 
     def save(self, folder: Path, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
-        self.export(folder, tokenizer, template_kwargs, "fp32")
+        self.save_policy(folder, tokenizer, template_kwargs)
         save_file(self._optimizer.state(), folder / OPTIMIZER_FILE)
+        if self._critic_optimizer:
+            save_file(self._critic_optimizer.state(with_parameters=True), folder / CRITIC_FILE)
+
+    def _score_ahead(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
+        """The log-probs that no update changes, and each token's KL penalty."""
+        config, teacher, columns = self._algorithm.config, self.models.teacher, {}
+        if sampled := [logprob for episode in batch.episodes for turn in episode.turns for logprob in turn.logprobs]:
+            columns["sampler_logprobs"] = self._column(np.array(sampled))
+        if teacher:
+            columns["teacher_logprobs"] = self._scores(batch, teacher, self._logprobs(teacher))
+        if self._algorithm.needs_reference:
+            with self.models.reference() as reference:
+                columns["reference_logprobs"] = self._scores(batch, reference, self._logprobs(reference))
+        if not config.kl_reward_coef:
+            return columns, None
+        columns["old_logprobs"] = self._scores(batch, self.policy, self._logprobs(self.policy))
+        return columns, losses.kl(columns["old_logprobs"], columns["reference_logprobs"], config.kl_estimator or "k1")
+
+    def _descend(
+        self, optimizer: Optimizer, objective: Objective, updates: Sequence[Update], weights: Tensor, lr: float
+    ) -> dict[str, Any]:
+        sums: Counter[str] = Counter()
+        totals, norms, updates = [], [], [*filter(None, updates)] * self._algorithm.config.epochs_per_step
+        for update in updates:
+            optimizer.discard()
+            objective.begin(update)
+            parts: Counter[str] = Counter()
+            for micro in update:
+                self._may_stop()
+                each, diagnostics = objective(micro)
+                loss = (each * weights[micro.tokens]).sum()
+                loss.backward()
+                # These stay tensors until the update ends, so that a GPU is never waited for.
+                figures: dict[str, Any] = {name: x.detach().double().sum() for name, x in diagnostics.items()}
+                parts.update(figures | {"loss": loss.detach().double(), "tokens": len(each)})
+            self._between_steps = False
+            if math.isfinite(norm := optimizer.update(lr)):
+                totals.append(float(parts.pop("loss")))
+                sums.update({name: float(value) for name, value in parts.items()})
+                norms.append(norm)
+        skipped = len(updates) - len(norms)
+        return {"lr": lr, "losses": totals, "grad_norms": norms, "skipped_updates": skipped, "token_sums": dict(sums)}
+
+    def _score(self, packed: Packed) -> Scores:
+        scores = self.policy(packed, self._temperature)
+        return scores if self._algorithm.needs_entropy_gradient else scores._replace(entropy=scores.entropy.detach())
+
+    def _logprobs(self, model: Policy) -> Callable[[Packed], Tensor]:
+        return lambda packed: model(packed, self._temperature).logprobs
+
+    def _scores(self, batch: Batch, model: Policy, score: Callable[[Packed], Tensor]) -> Tensor:
+        """A number for every token. It is packed as for training, so that equal weights give equal bits."""
+        return self._fill(batch, [pack(batch, update, model, self._budget) for update in batch.updates], score)
 
     @torch.no_grad()
-    def _score(self, policy: Any, micro: MicroBatch, check: Callable[[], None]) -> Tensor:
-        check()
-        return policy(micro.packed, self._temperature).logprobs
+    def _fill(self, batch: Batch, updates: Sequence[Update], score: Callable[[Packed], Tensor]) -> Tensor:
+        column = self._column(np.zeros(len(batch.weights)))
+        for micro in (micro for update in updates for micro in update):
+            self._may_stop()
+            column[micro.tokens] = score(micro.packed)
+        return column
+
+    def _column(self, values: Floats) -> Tensor:
+        return self.policy.tensor(values).float()
+
+    def _may_stop(self) -> None:
+        if self._between_steps:
+            self._check()
+
+
+def _floats(column: Tensor | None) -> Any:
+    return None if column is None else column.double().cpu().numpy()

@@ -1,0 +1,72 @@
+"""Rows for supervised training: whole chats, or prompts with their completions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from skerry.config import Config, Source
+from skerry.data import sources
+from skerry.data.tasks import TaskSet, missing_column, prompt_problem
+from skerry.errors import UsageError
+from skerry.records import Message
+
+
+class ExampleSet(TaskSet):
+    """A task's prompt is its whole chat."""
+
+    def __init__(self, source: Source, config: Config, setting: str, cast: int) -> None:
+        self._sft = config.sft
+        super().__init__(source, config.data, setting, {}, cast=cast)
+
+    def replies(self, row: dict[str, Any]) -> int:
+        """How many of the chat's last messages may be trained."""
+        return len(row.get(self._sft.messages) or _as_chat(row[self._completion(row)], "assistant"))
+
+    def _read(self, source: Source | int, setting: str) -> sources.Rows:
+        rows, least = super()._read(source, setting), self._sft.min_reward
+        if least is None or setting != "data.train":
+            return rows
+        rewards = (rows.get(index).get("reward") for index in range(rows.count))
+        kept = [index for index, reward in enumerate(rewards) if isinstance(reward, int | float) and reward >= least]
+        if not kept:
+            raise UsageError(f'sft.min_reward = {least:g}: no row of {setting} has a column "reward" that high.')
+        return rows.only(kept)
+
+    def _prompt(self, row: dict[str, Any]) -> list[Message]:
+        whole = row.get(self._sft.messages)
+        return whole or _as_chat(row[self._config.prompt], "user") + _as_chat(row[self._completion(row)], "assistant")
+
+    def _is_chat(self, row: dict[str, Any]) -> bool:
+        return bool(row.get(self._sft.messages)) or super()._is_chat(row)
+
+    def _completion(self, row: dict[str, Any]) -> str:
+        return self._sft.completion or ("completion" if "completion" in row else self._config.answer)
+
+    def _problem(self, row: dict[str, Any], needed: Mapping[str, str]) -> str | None:
+        prompt, column = self._config.prompt, self._sft.messages
+        if row.get(column):
+            value = row[column]
+            if not isinstance(value, list):
+                return f'column "{column}" must be a list of messages, not {type(value).__name__}.'
+        elif prompt not in row:
+            found = ", ".join(row)
+            return f'no chat in "{column}" and no column "{prompt}" (found: {found}). Set sft.messages or data.prompt.'
+        elif problem := super()._problem(row, needed):
+            return problem
+        elif (column := self._completion(row)) not in row:
+            return missing_column(row, self._sft.completion or "completion", "sft.completion", taken=prompt)
+        else:
+            value = str(row[column]) if isinstance(row[column], int | float) else row[column]
+        if problem := prompt_problem(value):
+            return f'column "{column}" {problem}.'
+        chat, tools = self._prompt(row), row.get("tools") or []
+        if not any(message["role"] == "assistant" for message in chat[-self.replies(row) :]):
+            return f'column "{column}" has no message with the role "assistant", so nothing would be trained.'
+        if chat[0]["role"] == "assistant":
+            return f'column "{column}" starts with the assistant. Put a user or system message before it.'
+        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            return 'column "tools" must be a list of schemas.'
+        return None
+
+
+def _as_chat(value: Any, role: str) -> list[Message]:
+    return value if isinstance(value, list) else [{"role": role, "content": str(value)}]

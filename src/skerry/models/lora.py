@@ -1,0 +1,110 @@
+"""LoRA adapters, through peft. It is imported only when needed, since that takes seconds."""
+
+import copy
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skerry.errors import UsageError, first_line, suggestion
+from skerry.models.loading import ModelSpec, load_model
+from skerry.models.routers import routers
+
+NAME = "default"  # peft's name for a model's only adapter
+
+
+def attach(model: Any, spec: ModelSpec) -> Any:
+    """Add the adapter to `model` in place and freeze all else. Returns peft's handle on it."""
+    import peft
+
+    config = spec.lora
+    assert config is not None
+    if config.adapter is None:
+        targets = _targets(model, config.targets)
+        settings = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=config.rank, lora_alpha=config.alpha, target_modules=targets
+        )
+        # The engine and the trainer each make the adapter, and must get the same.
+        with torch.random.fork_rng(devices=()), warnings.catch_warnings(action="ignore"):  # that GPT-2 is transposed
+            torch.default_generator.manual_seed(spec.seed)
+            return peft.get_peft_model(model, settings).eval()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            handle = peft.PeftModel.from_pretrained(model, config.adapter, is_trainable=True, torch_device="cpu")
+    except Exception as error:
+        raise UsageError(
+            f'lora.adapter = "{config.adapter}": it does not load as an adapter of this model. ({first_line(error)})'
+        ) from error
+    if problem := _unsupported(handle):
+        raise UsageError(f'lora.adapter = "{config.adapter}" {problem}. Merge it, and give the result as model.')
+    return handle.eval()
+
+
+def factors(linear: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """A layer's adapter as (down, up), which add `up @ down` to its weight."""
+    if not hasattr(linear, "lora_A"):
+        return None, None
+    return linear.lora_A[NAME].weight, linear.lora_B[NAME].weight * linear.scaling[NAME]
+
+
+def save(handle: Any, folder: Path) -> None:
+    # Left to decide about the embeddings, peft would ask the hub.
+    handle.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # an empty form
+
+
+def restore(handle: Any, folder: Path) -> None:
+    import peft
+
+    peft.set_peft_model_state_dict(handle, peft.load_peft_weights(str(folder), device="cpu"))
+
+
+def merged(handle: Any, spec: ModelSpec) -> Any:
+    """A new plain model with the adapter added in. It starts from the files, as the base in memory may be rounded."""
+    import peft
+
+    with warnings.catch_warnings(action="ignore"):
+        fresh = peft.get_peft_model(
+            load_model(dataclasses.replace(spec, device="cpu")), copy.deepcopy(handle.peft_config[NAME])
+        )
+    peft.set_peft_model_state_dict(fresh, peft.get_peft_model_state_dict(handle, save_embedding_layers=False))
+    return fresh.merge_and_unload()
+
+
+def _targets(model: Any, wanted: list[str]) -> list[str]:
+    """Whole names, so that a vision tower's layers of the same name are left alone. So is a router, unless named."""
+    inside = {*model.get_decoder().modules()} - {model.get_output_embeddings()}
+    routing = {module for router in routers(model) for module in router.modules()}
+    linears = {
+        name: module
+        for name, module in model.named_modules()
+        if module in inside and (type(module) is nn.Linear or type(module).__name__ == "Conv1D")
+    }
+    known = dict.fromkeys(name.rpartition(".")[2] for name in linears)
+    for target in wanted:
+        if not any(f".{name}".endswith(f".{target}") for name in linears):
+            raise UsageError(
+                f'lora.targets: no linear layer "{target}" (found: {", ".join(known)}).{suggestion(target, known)}'
+            )
+    endings = tuple(f".{target}" for target in wanted)
+    return [
+        name for name, module in linears.items() if (f".{name}".endswith(endings) if wanted else module not in routing)
+    ]
+
+
+def _unsupported(handle: Any) -> str | None:
+    config, model = handle.peft_config[NAME], handle.get_base_model()
+    if config.peft_type != "LORA" or any(getattr(module, "lora_variant", None) for module in model.modules()):
+        return "is not plain LoRA"
+    others = [
+        n
+        for n, p in model.named_parameters()
+        if p.requires_grad and not n.endswith((f".lora_A.{NAME}.weight", f".lora_B.{NAME}.weight"))
+    ]
+    if others or hasattr(model.get_output_embeddings(), "lora_A"):
+        return f"changes more than the decoder's linear layers, such as {next(iter(others), 'the head')}"
+    return None

@@ -1,0 +1,53 @@
+"""A run's best episodes, as examples for supervised training."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+
+from skerry.config import Source
+from skerry.errors import UsageError
+from skerry.records import Episode, Group, Task
+from skerry.telemetry import store, tape
+
+
+class BestEpisodes:
+    """They keep their tokens, so tool calls, branches and images are trained as they happened."""
+
+    has_chats = False
+
+    def __init__(self, source: Source, min_reward: float | None, cast: int) -> None:
+        self.folder, self.weight, self._cast = Path(source.path), source.weight, cast
+        events = tape.read(self.folder)
+        start = [event for event in events if "fixed" in event][-1]
+        self.vocabulary: str = start["vocabulary"]
+        name, least = ("success", start["success_threshold"]) if min_reward is None else ("reward", min_reward)
+        scored = [
+            (value, event["stored"], index)
+            for event in events
+            if event["event"] == "group_settled"
+            for index, value in enumerate(event[name])
+            if value is not None and not event["truncated"][index] and not event["drop_reason"][index]
+        ]
+        self._places = [(offset, index) for value, offset, index in scored if value >= least]
+        if not self._places:
+            best = f"The best has {max(scored)[0]:g}: set sft.min_reward." if scored else "None was scored and whole."
+            raise UsageError(f"{self.folder} has no episode with a {name} of at least {least:g}. {best}")
+        self.fingerprint = hashlib.sha256(repr(self._places).encode()).hexdigest()
+        groups = store.read(self.folder, "train", dict(self._places))
+        self.has_images = any(episode.images for group in groups for episode in group.episodes)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def task(self, index: int, position: int) -> Task:
+        task = self._group(self._places[index][0]).task
+        return dataclasses.replace(
+            task, position=position, row=task.row | {"stored": self._places[index]}, cast=self._cast
+        )
+
+    def episode(self, task: Task) -> Episode:
+        offset, index = task.row["stored"]
+        return self._group(offset).episodes[index]
+
+    def _group(self, offset: int) -> Group:
+        return next(store.read(self.folder, "train", [offset]))
