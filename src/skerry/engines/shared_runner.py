@@ -1,30 +1,43 @@
 """The engine's fast path: one forward prefills and decodes all running requests, each distinct token once."""
 
+import warnings
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from skerry.engines.decode_attention import DecodeAttention, Pool
+from skerry.engines.graphs import DecodeGraph
 from skerry.engines.prefix_cache import PrefixCache
 from skerry.engines.sampling import Generation
+from skerry.errors import first_line
 from skerry.models.forest import Forest, Ints, tree_order
 from skerry.models.kernels import Scoring
 from skerry.models.policy import Policy
 from skerry.models.tree_attention import TreeAttention
 
+Decode = Callable[[Tensor, Pool, Scoring], Tensor]
+
 
 class SharedRunner:
     def __init__(self, policy: Policy, capacity: int, prefill_tokens: int) -> None:
         self._policy, self._capacity, self._prefill_tokens = policy, capacity, prefill_tokens
+        self._paged = _paged_attention(policy.device)
+        self._graph = DecodeGraph(self._decode_all, policy.device) if self._paged else None
+        self._slots = 0
         self.clear()
 
     def clear(self) -> None:
         self._cache = PrefixCache(self._capacity)
         self._paths: dict[Generation, array[int]] = {}  # oldest first
         self._pools: list[Pool] = []  # one a layer; they grow with use, so an idle cache takes no memory
+        if self._graph:
+            self._graph.forget()  # and they come back at their last size, since each growth costs a new graph
+        else:
+            self._slots = 0
 
     def release(self, generation: Generation) -> None:
         if generation in self._paths:
@@ -34,23 +47,41 @@ class SharedRunner:
         """Run one forward. Returns the generations that are ready for a new token, and their logits."""
         token_of, prefilling = self._schedule(generations)
         ready = [generation for generation, path in self._paths.items() if len(path) == len(generation.tokens)]
-        step = _Step(self._policy, self._pools, min(self._capacity, 2 ** self._cache.extent.bit_length()))
-        row_of: dict[int, int] = {}
+        if self._cache.extent > self._slots:
+            self._slots = min(self._capacity, 2 ** self._cache.extent.bit_length())
+            if self._graph:
+                self._graph.forget()
+        step, row_of = _Step(self._policy, self._pools, self._slots), dict[int, int]()
         if prefilling:
             row_of |= step.prefill(self._forest(prefilling), list(token_of))
         # A prompt that is wholly cached still needs its last token computed, for the logits.
-        if decoding := {self._paths[g][-1]: g for g in ready if self._paths[g][-1] not in row_of}:
-            row_of |= step.decode(self._forest(list(decoding.values())))
-            token_of |= {slot: generation.tokens[-1] for slot, generation in decoding.items()}
-        ids, images = (
-            np.array([token_of[slot] for slot in row_of]),
-            {d: c for g in self._paths for d, c in g.request.images.items()},
+        decoding = {self._paths[g][-1]: g for g in ready if self._paths[g][-1] not in row_of}
+        token_of |= {slot: generation.tokens[-1] for slot, generation in decoding.items()}
+        if self._graph and not prefilling and min(token_of.values()) >= 0:
+            row_of = {slot: row for row, slot in enumerate(decoding)}
+            paths = [np.array(self._paths[generation]) for generation in decoding.values()]
+            logits = self._graph(np.array([token_of[slot] for slot in decoding]), paths)
+            return ready, logits[self._policy.tensor([row_of[self._paths[generation][-1]] for generation in ready])]
+        if decoding:
+            row_of |= step.decode(self._forest(list(decoding.values())), self._paged)
+        images = {
+            digest: content for generation in self._paths for digest, content in generation.request.images.items()
+        }
+        inputs = self._policy.inputs(
+            np.array([token_of[slot] for slot in row_of]), np.concatenate(step.positions), step, images
         )
-        inputs = self._policy.inputs(ids, np.concatenate(step.positions), step, images)
         wanted = np.array([row_of[self._paths[generation][-1]] for generation in ready], np.int64)
         rows, copies = np.unique(wanted, return_inverse=True)
         logits, _ = self._policy.logits(inputs, self._policy.tensor(rows))
         return ready, logits[0].index_select(0, self._policy.tensor(copies))
+
+    def _decode_all(
+        self, ids: Tensor, positions: Tensor, written: Tensor, starts: Tensor, stops: Tensor, slots: Tensor
+    ) -> Tensor:
+        """A forward that only decodes, from tensors alone."""
+        step = _Step(self._policy, self._pools, self._slots, written, self._paged(slots, starts, stops))
+        inputs = {"input_ids": ids[None], "position_ids": positions[None], "skerry_attention": step, "use_cache": False}
+        return self._policy.logits(inputs, slice(None))[0][0]
 
     def _schedule(self, generations: Sequence[Generation]) -> tuple[dict[int, int], list[Generation]]:
         """Give out slots, oldest request first. Returns each new slot's token, and the requests that prefill."""
@@ -85,11 +116,13 @@ class SharedRunner:
 class _Step:
     """The attention of one forward. Its rows are the tokens to prefill, then those to decode."""
 
-    def __init__(self, policy: Policy, pools: list[Pool], slots: int) -> None:
+    def __init__(
+        self, policy: Policy, pools: list[Pool], slots: int, written: Tensor | None = None, decode: Decode | None = None
+    ) -> None:
         self._policy, self._pools, self._slots = policy, pools, slots
         self._prefill: TreeAttention | None = None
-        self._decode: DecodeAttention | None = None
-        self._written = policy.tensor(np.empty(0, np.int64))
+        self._decode = decode
+        self._written = torch.empty(0, dtype=torch.int64, device=policy.device) if written is None else written
         self._layer = 0
         self.positions: list[Ints] = []
 
@@ -99,10 +132,15 @@ class _Step:
         self._prefill, self._prefill_reads = TreeAttention(forest, is_new), self._policy.tensor(slots)
         return self._add_rows(slots[is_new], self._prefill.positions)
 
-    def decode(self, forest: Forest) -> dict[int, int]:
-        self._decode = DecodeAttention(forest)
-        paths = forest.sequences
-        return self._add_rows(np.array([path[-1] for path in paths]), np.array([len(path) - 1 for path in paths]))
+    def decode(self, forest: Forest, paged: Any) -> dict[int, int]:
+        paths, lengths = forest.sequences, np.array([len(path) for path in forest.sequences])
+        if paged:
+            self._decode = paged(
+                *map(self._policy.tensor, (np.concatenate(paths), lengths.cumsum() - lengths, lengths.cumsum()))
+            )
+        else:
+            self._decode = DecodeAttention(forest)
+        return self._add_rows(np.array([path[-1] for path in paths]), lengths - 1)
 
     def _add_rows(self, slots: Ints, positions: Ints) -> dict[int, int]:
         row_of = {slot: row for row, slot in enumerate(slots.tolist(), len(self._written))}
@@ -125,6 +163,22 @@ class _Step:
         if self._decode is not None:
             outputs.append(self._decode(query[split:], pool, scoring))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _paged_attention(device: torch.device) -> Any:
+    """`PagedAttention`, if it runs here: Triton needs a GPU that it knows and a C compiler."""
+    if device.type != "cuda":
+        return None
+    try:
+        from skerry.engines.paged_attention import PagedAttention
+
+        ones, at = torch.ones(1, 1, 16, device=device), torch.zeros(1, dtype=torch.int64, device=device)
+        return (
+            PagedAttention if PagedAttention(at, at, at + 1)(ones, Pool(ones, ones), Scoring(1.0)).equal(ones) else None
+        )
+    except Exception as error:
+        warnings.warn(f"Decoding will be slow, because Triton does not run: {first_line(error)}", stacklevel=1)
+        return None
 
 
 def key_dtype(policy: Policy) -> torch.dtype:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skerry.models import kernels
+from skerry.models import flash_attention, kernels
 from skerry.models.forest import Forest
 from skerry.models.kernels import Scoring
 
@@ -34,13 +34,19 @@ class TreeAttention:
         self._key_positions = forest.positions()
         self._is_query = np.ones(len(self._key_positions), bool) if is_query is None else is_query
         self.positions = self._key_positions[self._is_query]
-        queries_before = np.concatenate([[0], np.cumsum(self._is_query)])
+        self._forest = forest
+        self._queries_before = queries_before = np.concatenate([[0], np.cumsum(self._is_query)])
         # Key j is seen by queries first[j]:end[j].
         self._first, self._end = queries_before[:-1], queries_before[forest.subtree_ends()]
         self._tiles: dict[tuple[int | None, bool], list[Tile]] = {}
+        self._calls: dict[int | None, list[flash_attention.Call]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Tensors are [tokens, heads, dim]."""
+        if flash_attention.applies(query, key, value, scoring):
+            if (window := scoring.window) not in self._calls:
+                self._calls[window] = flash_attention.plan(self._forest, self._queries_before, window, query.device)
+            return flash_attention.FlashAttention.apply(query, key, value, scoring, self._calls[window])
         kind = (scoring.window, kernels.is_fused(query, value, scoring))
         if kind not in self._tiles:
             self._tiles[kind] = [tile for run in self._runs() for tile in self._cover(*run, *kind, query)]
