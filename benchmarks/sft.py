@@ -92,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K: its hub id, or a folder with train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=8, help="the first is not timed")
     parser.add_argument("--trl-length", type=int, default=512, help="tokens in one of TRL's packed rows")
     parser.add_argument("--trl-step-tokens", type=int, default=3584, help="about those of 16 chats")
     parser.add_argument("--profile", action="store_true", help="report the share of matrix products")

@@ -56,12 +56,18 @@ def attend_backward(
     mask: Tensor | None,
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """This block's share of the gradients, given the output and log-sum-exp merged over all blocks."""
+    """This block's share of the gradients, given the output and log-sum-exp merged over all blocks. The batch is 1."""
     grad, query, key, value, output = (tensor.float() for tensor in (grad, query, key, value, output))
     if is_fused(query, value, scoring):
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        # The kernel gives a thread a whole key head, and those are few. As a batch, each query head is a job.
+        grad, query, output, logsumexp = (
+            x[0].unflatten(0, (key.shape[1], -1)) for x in (grad, query, output, logsumexp)
+        )
+        key, value = (x.transpose(0, 1).expand(-1, query.shape[1], -1, -1) for x in (key, value))
+        grad_query, grad_key, grad_value = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad, query, key, value, output, logsumexp, 0.0, causal, attn_mask=mask, scale=scoring.scale
         )
+        return grad_query.flatten(0, 1)[None], grad_key.sum(1)[None], grad_value.sum(1)[None]
     scores, slope = _scores(query, key, scoring, mask)
     weights = (scores - logsumexp[..., None]).exp_()
     grad_weights = (_fold(grad, key) @ value.mT).reshape(weights.shape)

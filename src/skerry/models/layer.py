@@ -10,6 +10,7 @@ from skerry.models.kernels import Scoring
 from skerry.models.projections import Projection
 
 LLAMA_LIKE = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+FEW_ROWS = 64  # up to this many, a call from Python costs more than the passes that it saves
 
 
 def llama_layers(model: nn.Module) -> list[Any]:
@@ -52,7 +53,29 @@ class FastLayer:
         return (x + self._down(_gated, gate, up)[0])[None]
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return nn.functional.rms_norm(x.float(), weight.shape, weight, self._layer.input_layernorm.variance_epsilon)
+        epsilon = self._layer.input_layernorm.variance_epsilon
+        if x.is_cpu and len(x) > FEW_ROWS:
+            return _Norm.apply(x.float(), weight, epsilon)
+        return nn.functional.rms_norm(x.float(), weight.shape, weight, epsilon)
+
+
+class _Norm(torch.autograd.Function):
+    """RMS norm. On a CPU, torch's own is a chain of a dozen passes over the tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, scale = ctx.saved_tensors
+        # Layer norm has one kernel for this. Given a mean of 0, it differs only in centring the result.
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, ctx.needs_input_grad[1], False)
+        )
+        return grad_x.add_((grad @ weight)[..., None] * scale / len(weight)), grad_weight, None
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:

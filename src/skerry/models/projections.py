@@ -53,6 +53,9 @@ class _Project(torch.autograd.Function):
         layers = zip(grads, _by_layer(tensors[count : -len(grads)]), tensors[-len(grads) :], needs, strict=True)
         grad_x, grad_parameters = None, []
         for grad, (weight, _, down, up), narrow, (trains, bias_trains, _, _) in layers:
+            if trains and weight.is_leaf and weight.grad is not None and weight.dtype == x.dtype:
+                weight.grad.addmm_(grad.T, x)  # one pass fewer than if autograd added it up
+                trains = False
             weight = weight.to(x.dtype)
             grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
             grad_parameters += [grad.T @ x if trains else None, grad.sum(0) if bias_trains else None, None, None]
