@@ -106,6 +106,22 @@ def test_thinking_that_the_template_drops_from_history_is_trained_on_a_branch():
     assert "think" not in renderer.decode(second.turns[0].context)
 
 
+def test_a_template_that_writes_a_finished_chat_in_another_way_still_gives_only_the_reply():
+    content = "{{ m.content | upper if add_generation_prompt else m.content }}"
+    opened = "{{ '<think>' if m.reasoning else '</think>' if m.role == 'assistant' }}{{ m.reasoning }}"
+    tokenizer = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", opened + content))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    chat = [*CHAT[:3], CHAT[3] | {"reasoning": "so "}]
+    turns = Demonstrator(Renderer(tokenizer), [tiny.EOS], None).episode(chat, 4, ()).turns
+    assert [tokenizer.decode(turn.ids) for turn in turns] == ["Hello<|end|>", "<think>so Four<|end|>"]
+
+
+def test_a_tool_call_that_the_template_would_leave_out_is_refused(sft):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+    with pytest.raises(skerry.UsageError, match="ignores tool calls"):
+        sft({"messages": [user("Hi"), call]})
+
+
 def test_a_model_without_a_template_learns_bare_text_and_its_end(sft, tmp_path):
     folder = tiny.save(tmp_path / "base", template=None)
     (episode,) = skerry.episodes(sft({"prompt": "1+1=", "completion": "2"}, model=folder), tokens=True)

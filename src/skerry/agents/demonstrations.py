@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from skerry.agents.messages import normalise
-from skerry.agents.rendering import Renderer, Tools
+from skerry.agents.rendering import DIGEST_MARK, Renderer, Tools
 from skerry.errors import BadMessages, ContextOverflow
 from skerry.records import Episode, Message, Turn
 
@@ -52,8 +52,14 @@ class Demonstrator:
         """The text before the last message, and that message up to the token that ends it."""
         renderer = self._renderer
         prompt, whole = renderer.render(messages[:-1], tools, "open"), renderer.render(messages, tools, "closed")
-        start = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+        start = len(prompt)
+        if not whole.startswith(prompt):
+            # The template writes a finished chat in another way. What another reply would change is this one.
+            other = renderer.render([*messages[:-1], {"role": "assistant", "content": DIGEST_MARK}], tools, "closed")
+            start = renderer.token_start(whole, len(os.path.commonprefix([other, whole])))  # noqa: RUF071
         reply = whole[start:]
+        if any(str(call["function"].get("name")) not in reply for call in messages[-1].get("tool_calls", ())):
+            raise BadMessages("The model's chat template ignores tool calls. Set chat_template to one that shows them.")
         for closers in ({renderer.closing_token or ""} - {""}, self._stop_tokens):
             if ends := [reply.rindex(closer) + len(closer) for closer in closers if closer in reply]:
                 return whole[:start], reply[: max(ends)]

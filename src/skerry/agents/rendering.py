@@ -103,6 +103,10 @@ class Renderer:
             text = cleaned
         return text
 
+    def token_start(self, text: str, at: int) -> int:
+        """`at`, or the start of the added token that it lies within."""
+        return next((match.start() for match in self._added.finditer(text) if match.start() < at < match.end()), at)
+
     def shorten(self, text: str, tokens: int) -> str:
         """The start of a long text. Only that much is encoded, so a huge one costs no more."""
         start = text[: 32 * tokens]
