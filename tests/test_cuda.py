@@ -79,8 +79,7 @@ def test_a_graph_follows_rows_cache_and_weights_as_they_change(family, cache_tok
     asked = [*requests(3, count=20), Request([5], Sampling(150, 0.8), 0)]
     assert_own_logprobs(model_of(family), drain(core, asked))
     assert core._runner._graph._graph is not None
-    for name, tensor in tiny.plain(new).named_parameters():
-        core.write(name, tensor.detach())
+    core.write(tiny.plain(new).requires_grad_(False).named_parameters())
     core.restart(1)
     assert_own_logprobs(new, drain(core, asked))
 

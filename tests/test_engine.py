@@ -169,8 +169,7 @@ def test_w1_w4_an_update_drops_the_cache_and_each_token_keeps_its_version(family
     assert not core.step({0: request}, [])
     for _ in range(4):
         assert not core.step({}, [])
-    for name, tensor in reference.trainer(new).weights():
-        core.write(name, tensor)
+    core.write(reference.trainer(new).weights())
     core.restart(1)
     (turn,) = drain(core, count=1)
     assert turn.versions == [0] * 5 + [1] * 3

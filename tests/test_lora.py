@@ -108,7 +108,9 @@ def test_the_reference_is_no_second_model_and_only_the_adapter_goes_to_the_engin
     loads, written, load_model, write = [], [], policy.load_model, Batcher.write
     monkeypatch.setattr(policy, "load_model", lambda spec: loads.append(spec) or load_model(spec))
     monkeypatch.setattr(
-        Batcher, "write", lambda core, *given: written.append((core._version, given[0])) or write(core, *given)
+        Batcher,
+        "write",
+        lambda core, *given: written.extend((core._version, name) for name, _ in given[0]) or write(core, *given),
     )
     run = train(project, algorithm={"kl_loss_coef": 0.1})
     assert len(loads) == 2  # the engine's and the trainer's

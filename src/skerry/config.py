@@ -158,7 +158,7 @@ class OptimizerConfig(Section):
 class TrainerConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
     """Distinct tokens in one forward. It changes memory, never the result. By default the longest sample plus
-    896 on a CPU or 8192 on a GPU (half that with LoRA), and at least 1.5 times that sample."""
+    896 on a CPU (down to 448 with LoRA) or 8192 on a GPU, and at least 1.5 times that sample."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory, about a third more time."""
     freeze_router: bool = False
@@ -251,8 +251,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _algorithm_can_learn(self) -> Self:
-        algorithm, rollout = self.algorithm, self.rollout
-        fewest = self._given("rollout", "min_group_size", 2 if algorithm.compares_episodes else 1)
+        algorithm, rollout, fewest = self.algorithm, self.rollout, self._min_group_size()
         if algorithm.compares_episodes and min(fewest, rollout.group_size) < 2:
             raise ValueError(
                 f'algorithm.estimator = "{algorithm.estimator}" compares a group\'s episodes, so '
@@ -282,10 +281,9 @@ class Config(Section):
     def for_training(self, supervised: bool) -> Self:
         """With the defaults that depend on other settings. Supervised training is the same loop on groups of one."""
         lr = {0: 1e-6, 1: 1e-5, 2: 1e-4}[self.lora.is_on + supervised]
-        fewest = self._given("rollout", "min_group_size", 2 if self.algorithm.compares_episodes else 1)
         sections: dict[str, Section] = {
             "optimizer": self.optimizer.model_copy(update={"lr": self._given("optimizer", "lr", lr)}),
-            "rollout": self.rollout.model_copy(update={"min_group_size": fewest}),
+            "rollout": self.rollout.model_copy(update={"min_group_size": self._min_group_size()}),
         }
         if supervised:
             kept = self.rollout.model_dump(include={"max_context_tokens", "stop_ids", "max_tries"})
@@ -298,6 +296,9 @@ class Config(Section):
                 "critic": CriticConfig(),
             }
         return self.model_copy(update=sections)
+
+    def _min_group_size(self) -> int:
+        return self._given("rollout", "min_group_size", 2 if self.algorithm.compares_episodes else 1)
 
     def _given(self, section: str, name: str, default: Any) -> Any:
         settings = getattr(self, section)

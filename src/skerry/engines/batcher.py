@@ -1,5 +1,6 @@
 """The embedded engine's core: continuous batching, one forward a call. It is synchronous and runs in any process."""
 
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any, Literal
 
@@ -59,9 +60,9 @@ class Batcher:
                 finished[self._remove(generation)] = turn
         return finished
 
-    def write(self, name: str, tensor: Tensor, lent: bool = False) -> None:
-        """The trainer's own tensor may be kept uncopied: a colocated engine is at rest whenever the trainer writes."""
-        self._policy.write(name, tensor, lent)
+    def write(self, weights: Iterable[tuple[str, Tensor]], lent: bool = False) -> None:
+        """The trainer's own tensors may be kept uncopied: a colocated engine is at rest whenever the trainer writes."""
+        self._policy.write(weights, lent)
 
     def restart(self, version: int) -> None:
         """Drop all keys and values, so that every later token is wholly the work of `version`."""

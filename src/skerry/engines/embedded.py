@@ -56,8 +56,11 @@ class EmbeddedEngine:
 
     async def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         async with self._turnstile:
-            for name, tensor in weights:
-                await self._call("write", name, tensor if self.colocated else tensor.cpu(), self.colocated)
+            if not self.colocated:
+                for name, tensor in weights:  # one at a time, so that no copy of the whole model is under way
+                    await self._call("write", [(name, tensor.cpu())])
+            elif weights := list(weights):
+                await self._call("write", weights, True)
             await self._call("restart", version)
         self._yielded = False
         self._wake()

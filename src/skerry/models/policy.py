@@ -1,7 +1,7 @@
 """The root module: one forward runs the model's body and its head."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -148,13 +148,14 @@ class Policy(nn.Module):
         self._packed = {id(linear.weight) for fused in self._fused if fused.packs for linear in fused.linears}
         return self
 
-    def write(self, name: str, tensor: Tensor, lent: bool) -> None:
-        """Replace one of a frozen policy's weights. A `lent` tensor is one that its owner keeps in memory anyway."""
-        parameter = self.model.get_parameter(name)
-        if parameter.shape != tensor.shape:
-            raise ValueError(f"{name} has shape {list(parameter.shape)}, not {list(tensor.shape)}")
-        # A matrix that is used only in its packed form needs no other copy in the compute type.
-        parameter.data = tensor if lent and id(parameter) in self._packed else tensor.to(parameter)
+    def write(self, weights: Iterable[tuple[str, Tensor]], lent: bool) -> None:
+        """Replace some of a frozen policy's weights. `lent` tensors stay in their owner's memory anyway."""
+        for name, tensor in weights:
+            parameter = self.model.get_parameter(name)
+            if parameter.shape != tensor.shape:
+                raise ValueError(f"{name} has shape {list(parameter.shape)}, not {list(tensor.shape)}")
+            # A matrix that is used only in its packed form needs no other copy in the compute type.
+            parameter.data = tensor if lent and id(parameter) in self._packed else tensor.to(parameter)
         self.forget()
 
     def forget(self) -> None:

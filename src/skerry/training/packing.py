@@ -51,8 +51,11 @@ def pack(batch: Batch, episodes: Iterable[int], policy: Policy, budget: int | No
     if budget is None:
         # Above the longest sample, or a long prompt's episodes could not share it.
         longest = max(map(len, sequences))
-        # With LoRA, activations are most of the memory, and a micro-batch has no large gradients to add up.
-        budget = longest + max(DEFAULT_ROOM[policy.device.type] // (2 if policy.adapter else 1), longest // 2)
+        room = DEFAULT_ROOM[policy.device.type]
+        if policy.adapter and policy.device.type == "cpu":
+            # Activations are most of LoRA's memory, and a cut costs it only the prefix that is computed again.
+            room = min(room, max(room // 2, longest))
+        budget = longest + max(room, longest // 2)
     cuts = _cuts(sequences, budget) if policy.shares else range(len(strands) + 1)
     micro_batches = [_micro_batch(strands[start:stop], policy) for start, stop in pairwise(cuts)]
     # Largest first: the others then fit in the blocks that it frees, and running out of memory shows at once.
