@@ -15,11 +15,12 @@ from typing import Any
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import torch
+from workloads import MAX_NEW_TOKENS, prompts
 
 import skerry
 from skerry.config import Source
 from skerry.data import sources
-from skerry.models.loading import choose_precision
+from skerry.models.loading import choose_precision, load_tokenizer
 
 ROWS_A_STEP = 16
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_")
@@ -92,19 +93,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K: its hub id, or a folder with train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--workload", choices=MAX_NEW_TOKENS, default="math")
     parser.add_argument("--steps", type=int, default=8, help="the first is not timed")
-    parser.add_argument("--trl-length", type=int, default=512, help="tokens in one of TRL's packed rows")
+    parser.add_argument(
+        "--trl-length", type=int, help="tokens in TRL's packed rows; by default the fewest that cut none"
+    )
     parser.add_argument("--trl-step-tokens", type=int, default=3584, help="about those of 16 chats")
     parser.add_argument("--profile", action="store_true", help="report the share of matrix products")
     options = parser.parse_args()
+    options.trl_length = options.trl_length or {"math": 512, "fewshot": 1152}[options.workload]
     options.precision = choose_precision("auto", "cpu")
     table = sources.read(Source(path=options.data, subset="main"), "--data", "train")
+    rows = [table.get(index) for index in range(min(table.count, 2000))]
+    asked = prompts(options.workload, rows, load_tokenizer(options.model), ROWS_A_STEP * options.steps)
     chats = [
-        {
-            "prompt": [{"role": "user", "content": row["question"]}],
-            "completion": [{"role": "assistant", "content": row["answer"]}],
-        }
-        for row in map(table.get, range(ROWS_A_STEP * options.steps))
+        {"prompt": prompt, "completion": [{"role": "assistant", "content": row["answer"]}]}
+        for prompt, row in zip(asked, rows, strict=False)
     ]
     print(f"{options.model}, {options.precision}, one large product: {best_rate(options.precision):.0f} GFLOP/s\n")
     columns = "Time in matrix products | Their GFLOP/s" if options.profile else "To first step | Peak GB"
