@@ -16,7 +16,7 @@ from skerry.telemetry import tape
 
 # Each run is forked from one process that has imported torch, which would otherwise be most of its life.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["skerry.loop", "transformers.models.llama.modeling_llama", "runs"])
+FORKS.set_forkserver_preload(["skerry.api", "skerry.loop", "transformers.models.llama.modeling_llama"])
 
 
 def kill_self():
