@@ -9,8 +9,8 @@ import reference
 import tiny
 from puppet import user
 from reference import weigh
-from runs import as_file, changed, column, train
 from templates import HERMES, TINY_TOOLS
+from whole_runs import as_file, changed, column, train
 
 import skerry
 from skerry import cli

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from runs import as_file, changed, column, low_share, train, weights
 from safetensors.torch import load_file
+from whole_runs import as_file, changed, column, low_share, train, weights
 
 import skerry
 from skerry import cli

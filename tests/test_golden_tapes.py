@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import scripted
 import tiny
-from runs import events, train
+from whole_runs import events, train
 
 from skerry.engines.batcher import Batcher
 from skerry.telemetry import tape

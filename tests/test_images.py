@@ -11,7 +11,7 @@ import tiny
 import torch
 import transformers
 from PIL import Image
-from runs import changed, column, notices, train
+from whole_runs import changed, column, notices, train
 
 import skerry
 from skerry.records import Feedback

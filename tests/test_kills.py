@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from runs import changed, column, low_share, train, trained_answers, weights
+from whole_runs import changed, column, low_share, train, trained_answers, weights
 
 import skerry
 from skerry.telemetry import tape

@@ -9,8 +9,8 @@ import reference
 import tiny
 import torch
 from reference import group, packed_gradient, random_groups, relative_error, token_logprobs, turn, weigh
-from runs import changed, column, low_share, train
 from safetensors.torch import load_file
+from whole_runs import changed, column, low_share, train
 
 import skerry
 from skerry.engines.batcher import Batcher

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 import pytest
-from runs import changed, column, events, low_share, notices, train, trained_answers, weights, write_tasks
+from whole_runs import changed, column, events, low_share, notices, train, trained_answers, weights, write_tasks
 
 import skerry
 from skerry.errors import Interrupted

@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from runs import as_file, changed, column, events, low_share, notices, train, weights, write_tasks
+from whole_runs import as_file, changed, column, events, low_share, notices, train, weights, write_tasks
 
 import skerry
 from skerry import cli

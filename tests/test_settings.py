@@ -7,7 +7,7 @@ from pathlib import Path
 
 import datasets
 import pytest
-from runs import as_file, changed
+from whole_runs import as_file, changed
 
 import skerry
 from skerry import cli, config_file

@@ -7,8 +7,8 @@ import pytest
 import tiny
 import torch
 from puppet import Puppet, assistant, user
-from runs import as_file, changed, column, low_share, notices, train, weights
 from templates import STYLES
+from whole_runs import as_file, changed, column, low_share, notices, train, weights
 
 import skerry
 from skerry import cli
