@@ -13,12 +13,10 @@ from skerry.telemetry import store, tape
 class BestEpisodes:
     """They keep their tokens, so tool calls, branches and images are trained as they happened."""
 
-    has_chats = False
-
     def __init__(self, source: Source, min_reward: float | None, cast: int) -> None:
         self.folder, self.weight, self._cast = Path(source.path), source.weight, cast
         events = tape.read(self.folder)
-        start = [event for event in events if "fixed" in event][-1]
+        start = tape.last_start(events)
         self.vocabulary: str = start["vocabulary"]
         name, least = ("success", start["success_threshold"]) if min_reward is None else ("reward", min_reward)
         scored = [

@@ -24,7 +24,7 @@ class Recording:
         if not self.steps:
             raise UsageError(f"replay: {folder} has no trained step.")
         self.has_images = any(episode.images for group in self.groups(1) for episode in group.episodes)
-        start = [event for event in events if "fixed" in event][-1]
+        start = tape.last_start(events)
         self.vocabulary: str = start["vocabulary"]
         if (sampled_at := start["fixed"]["rollout.temperature"]) != temperature:
             raise UsageError(f"replay: its episodes were sampled at rollout.temperature = {sampled_at}. Set that.")

@@ -98,7 +98,7 @@ class RunFolder:
         self.history = tape.read(self.path, void_from=self._offset)
         has_model = (self.path / "model").exists()
         if self.history and (self.checkpoint or has_model):
-            self._refuse_changes([event["fixed"] for event in self.history if "fixed" in event][-1])
+            self._refuse_changes(tape.last_start(self.history)["fixed"])
         last = tape.last_event(self.path)
         self.is_finished = has_model and last.get("event") == "run_finished" and last["steps"] >= self.steps
         if self.is_finished:

@@ -92,6 +92,11 @@ def is_run(location: str) -> bool:
     return os.path.isfile(os.path.join(location, TAPE_FILE))
 
 
+def last_start(events: list[Event]) -> Event:
+    """The latest start or resume, which holds the run's settings."""
+    return [event for event in events if "fixed" in event][-1]
+
+
 def last_event(folder: Path) -> Event:
     lines = (folder / TAPE_FILE).read_bytes().rsplit(b"\n", 2)[:-1]
     return _parse(lines[-1] if lines else b"", 0)
