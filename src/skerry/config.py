@@ -265,8 +265,6 @@ class Config(Section):
             raise ValueError("algorithm.overlong_tokens is above the token limit that it leads up to")
         if algorithm.estimator != "gae" and self.critic != CriticConfig():
             raise ValueError('[critic] needs algorithm.estimator = "gae": no other has a critic')
-        if self.steps and self.critic.warmup_steps >= self.steps:
-            raise ValueError("critic.warmup_steps takes all the steps, so the policy would never be trained")
         return self
 
     @property

@@ -72,7 +72,9 @@ class SharedRunner:
         )
         wanted = np.array([row_of[self._paths[generation][-1]] for generation in ready], np.int64)
         rows, copies = np.unique(wanted, return_inverse=True)
-        logits, _ = self._policy.logits(inputs, self._policy.tensor(rows))
+        columns = self._policy.tensor(rows)
+        step.wanted = columns if prefilling else None
+        logits, _ = self._policy.logits(inputs, columns)
         return ready, logits[0].index_select(0, self._policy.tensor(copies))
 
     def _decode_all(
@@ -115,6 +117,8 @@ class SharedRunner:
 
 class _Step:
     """The attention of one forward. Its rows are the tokens to prefill, then those to decode."""
+
+    wanted: Tensor | None = None  # as in `TreeAttention`
 
     def __init__(
         self, policy: Policy, pools: list[Pool], slots: int, written: Tensor | None = None, decode: Decode | None = None

@@ -89,7 +89,8 @@ class _ChunkedHead(torch.autograd.Function):
             total = odds.sum(-1)
             logsumexps.append(peak + total.log())
             means.append(peak + logits.mul_(odds).sum(-1) / total)
-            if any(ctx.needs_input_grad) and transform.cap is None and chunk.ids.stop * len(hidden) <= KEPT_LOGITS:
+            # A frozen head means LoRA, which is chosen to save memory.
+            if ctx.needs_input_grad[1] and transform.cap is None and chunk.ids.stop * len(hidden) <= KEPT_LOGITS:
                 ctx.kept[chunk.ids.start] = odds.to(hidden.dtype), peak
         by_chunk = torch.stack(logsumexps)
         logsumexp = by_chunk.logsumexp(0)

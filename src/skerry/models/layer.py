@@ -23,7 +23,7 @@ class FastLayer:
 
     def __init__(self, layer: Any, projection: type[Projection]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._layer = layer
+        self._layer, self._is_last = layer, attention.layer_idx == attention.config.num_hidden_layers - 1
         self._scoring = Scoring(attention.scaling, window_of(attention))
         self._qkv = projection([attention.q_proj, attention.k_proj, attention.v_proj])
         self._out = projection([attention.o_proj])
@@ -48,9 +48,15 @@ class FastLayer:
         cos, sin = (part.transpose(0, 1) for part in position_embeddings)
         query, key = _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
         mixed = run_attention(skerry_attention, query, key, value, self._scoring)
-        x = x + self._out(lambda heads: heads.flatten(1), mixed)[0]
-        gate, up = self._gate_up(self._norm, x, layer.post_attention_layernorm.weight)
-        return (x + self._down(_gated, gate, up)[0])[None]
+        if self._is_last and (rows := getattr(skerry_attention, "wanted", None)) is not None:
+            # No later layer attends to the other tokens, and the head does not read them.
+            return x.index_copy(0, rows, self._after_attention(x[rows], mixed[rows]))[None]
+        return self._after_attention(x, mixed)[None]
+
+    def _after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
+        x = _added(x, self._out(lambda heads: heads.flatten(1), mixed)[0])
+        gate, up = self._gate_up(self._norm, x, self._layer.post_attention_layernorm.weight)
+        return _added(x, self._down(_gated, gate, up)[0])
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         epsilon = self._layer.input_layernorm.variance_epsilon
@@ -66,7 +72,7 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        return torch.mul(x, scale, out=_passing(x)).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -79,7 +85,20 @@ class _Norm(torch.autograd.Function):
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return nn.functional.silu(gate) * up if torch.is_grad_enabled() else nn.functional.silu(gate).mul_(up)
+    if torch.is_grad_enabled():
+        return nn.functional.silu(gate) * up
+    if gate.is_cpu and len(gate) > FEW_ROWS:
+        return torch.ops.aten.silu.out(gate, out=_passing(gate)).mul_(up)
+    return nn.functional.silu(gate).mul_(up)
+
+
+def _added(x: Tensor, change: Tensor) -> Tensor:
+    return change.add_(x) if change.dtype == x.dtype else x + change
+
+
+def _passing(like: Tensor) -> Tensor:
+    """Room for a result that is soon freed. Without the spare row, glibc could not fit an aligned twin in its hole."""
+    return like.new_empty(len(like) + 1, *like.shape[1:])[1:]
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:

@@ -168,7 +168,10 @@ class Policy(nn.Module):
         attention = TreeAttention(packed.forest) if self.shares else None
         nodes, rows = np.unique(packed.parents, return_inverse=True)
         inputs = self.inputs(packed.forest.tokens(), packed.forest.positions(), attention, packed.images)
-        return inputs, self.tensor(nodes), self.tensor(rows)
+        wanted = self.tensor(nodes)
+        if attention:
+            attention.wanted = wanted
+        return inputs, wanted, self.tensor(rows)
 
     def _autocast(self) -> torch.autocast:
         # Each weight is used once a forward, so a cache of their casts would only hold memory.

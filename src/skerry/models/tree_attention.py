@@ -30,6 +30,8 @@ class Tile(NamedTuple):
 class TreeAttention:
     """Attention for one forward pass. `is_query` marks the nodes to compute, if some keys come from a cache."""
 
+    wanted: Tensor | None = None  # the rows whose outputs the caller reads, if not all
+
     def __init__(self, forest: Forest, is_query: NDArray[np.bool_] | None = None) -> None:
         self._key_positions = forest.positions()
         self._is_query = np.ones(len(self._key_positions), bool) if is_query is None else is_query
@@ -105,12 +107,16 @@ def _block(tensor: Tensor, tokens: slice) -> Tensor:
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, tiles: list[Tile]) -> Tensor:
-        output = query.new_zeros(*query.shape[:2], value.shape[-1], dtype=torch.float32)
-        logsumexp = output.new_full(query.shape[:2], -torch.inf)
-        for queries, keys, mask, causal in tiles:
-            part, part_logsumexp = kernels.attend(
-                _block(query, queries), _block(key, keys), _block(value, keys), scoring, mask, causal
-            )
+        parts = (
+            (rows, *kernels.attend(_block(query, rows), _block(key, keys), _block(value, keys), scoring, mask, causal))
+            for rows, keys, mask, causal in tiles
+        )
+        if tiles[0].queries == slice(0, len(query)):
+            output, logsumexp = (part[0].transpose(0, 1).contiguous() for part in next(parts)[1:])
+        else:
+            output = query.new_zeros(*query.shape[:2], value.shape[-1], dtype=torch.float32)
+            logsumexp = output.new_full(query.shape[:2], -torch.inf)
+        for queries, part, part_logsumexp in parts:
             so_far = _block(logsumexp, queries)
             _block(output, queries).lerp_(part, torch.sigmoid(part_logsumexp - so_far)[..., None])
             so_far.copy_(torch.logaddexp(so_far, part_logsumexp))

@@ -55,15 +55,13 @@ class Inputs:
 def plan(config: Config, sets: Sequence[Tasks]) -> tuple[Plan, int]:
     """The plan, and the steps that it takes if nothing is dropped."""
     order = TaskOrder(sets, config.seed, config.data.shuffle)
-    if config.steps:
-        return Plan(order.__getitem__, steps=config.steps), config.steps
     positions = (config.epochs or 1) * order.epoch_size
-    steps = math.ceil(positions / config.rollout.groups_per_step)
+    steps = config.steps or math.ceil(positions / config.rollout.groups_per_step)
     if config.critic.warmup_steps >= steps:
         raise UsageError(
             f"critic.warmup_steps takes all the run's {steps} steps, so the policy would never be trained."
         )
-    return Plan(order.__getitem__, positions=positions), steps
+    return Plan(order.__getitem__, config.steps, None if config.steps else positions), steps
 
 
 def recording(config: Config) -> Recording | None:

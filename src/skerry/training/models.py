@@ -27,7 +27,8 @@ class Models:
         self._spec = spec = specs.policy
         self.policy = Policy(spec if spec.lora or not checkpoint else spec.saved_in(checkpoint))
         # With LoRA the reference differs only in its adapter, so that is all it takes to keep it.
-        self._starting_adapter = {name: tensor.clone() for name, tensor in self.policy.weights() if spec.lora}
+        kept = self.policy.weights() if spec.lora and needs_reference else ()
+        self._starting_adapter = {name: tensor.clone() for name, tensor in kept}
         self._reference = Policy(spec).requires_grad_(False).compact() if needs_reference and not spec.lora else None
         if spec.lora and checkpoint:
             lora.restore(self.policy.adapter, checkpoint)
