@@ -27,7 +27,20 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def server_settings(request, tmp_path_factory):
+    """The [engine] section for a server that Skerry starts."""
+    import stand_in
+
+    backend, _, python = request.config.getoption("server").partition("=")
+    python = os.path.abspath(python) if python else stand_in.as_python(tmp_path_factory.mktemp("python"))
+    on_cpu = {"sglang": ["--attention-backend=torch_native", "--max-total-tokens=16384"], "vllm": []}
+    return {"backend": backend, "python": python, "args": on_cpu[backend]}
+
+
 def pytest_addoption(parser):
+    parser.addoption("--server", default="sglang", help="BACKEND=PYTHON, for a real server in place of the stand-in")
+    parser.addoption("--nodes", action="store_true", help="also run the test that makes network namespaces")
     parser.addoption("--kills", type=int, default=6, help="how many times test_kills.py kills a run")
     parser.addoption("--rewrite-tapes", action="store_true", help="take what the code does now as the golden tapes")
 
@@ -35,6 +48,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not importlib.import_module("torch").cuda.is_available():
         pytest.skip("no GPU")
+    if item.get_closest_marker("nodes") and not item.config.getoption("nodes"):
+        pytest.skip("it needs root: make test-nodes")
 
 
 REWARDS = """

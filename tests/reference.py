@@ -74,17 +74,24 @@ def weigh(groups, **algorithm):
     return Algorithm(AlgorithmConfig(**algorithm), TOKEN_LIMIT).weigh(groups)
 
 
-def trainer(folder, temperature=1.0, device="cpu", precision="fp32", algorithm=(), optimizer=(), lora=None, **settings):
+def trainer(folder, *args, **settings):
+    return Trainer(*trainer_arguments(folder, *args, **settings))
+
+
+def trainer_arguments(
+    folder, temperature=1.0, device="cpu", precision="fp32", algorithm=(), optimizer=(), lora=None, **settings
+):
     spec = ModelSpec(folder, device, precision, lora=lora and LoraConfig(**lora))
     algorithm = AlgorithmConfig(**dict(algorithm))
     teacher = algorithm.teacher and ModelSpec(algorithm.teacher, device, precision)
-    return Trainer(
+    return (
         Specs(spec, teacher, spec if algorithm.estimator == "gae" else None),
         TrainerConfig(**settings),
         Algorithm(algorithm, TOKEN_LIMIT),
         OptimizerConfig(**dict(optimizer)),
         temperature,
         VALUE_CLIP,
+        None,
     )
 
 

@@ -12,11 +12,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry.config import EngineConfig
+from skerry.config_engine import EngineConfig
 from skerry.engines import decode_attention
 from skerry.engines.batcher import Batcher
 from skerry.engines.embedded import EmbeddedEngine
 from skerry.engines.protocol import Request, Sampling
+from skerry.engines.weights import Weights
 from skerry.errors import RunError
 from skerry.models import kernels
 from skerry.models.loading import ModelSpec
@@ -206,7 +207,7 @@ def test_requests_wait_while_the_trainer_has_the_device(model_of):
     async def main(engine):
         await engine.yield_device()
         waiting = asyncio.create_task(engine.generate(Request([1], Sampling(3), 0)))
-        await engine.load([], version=7)
+        await engine.load(None, version=7)
         return await waiting
 
     assert serve(batcher(model_of("llama")), main).versions == [7, 7, 7]
@@ -221,7 +222,9 @@ def test_a_broken_model_fails_every_request_with_the_cause(model_of):
     failures = []
 
     async def main(engine):
-        await engine.load([("model.norm.weight", torch.full((32,), torch.nan))], version=1)
+        trainer = reference.trainer(model_of("llama"))
+        trainer.policy.model.model.norm.weight.data.fill_(torch.nan)
+        await engine.load(Weights(ThreadHost(ThreadPoolExecutor(1), trainer)), version=1)
         calls = [engine.generate(Request([1], Sampling(3), seed)) for seed in range(2)]
         return await asyncio.gather(*calls, return_exceptions=True)
 

@@ -92,14 +92,13 @@ def test_finished_groups_that_wait_in_a_checkpoint_are_trained_without_being_pla
 
 
 def test_c5_the_old_checkpoint_survives_a_disk_that_fills_during_the_next(project, monkeypatch):
-    def fill_up(_, path):
-        path.write_bytes(b"half")
+    def fill_up(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     project = changed(project, checkpoint={"every": 1, "keep": 1})
     train(project, steps=1)
     with monkeypatch.context() as patch:
-        patch.setattr("skerry.training.trainer.save_file", fill_up)
+        patch.setattr("torch.distributed.checkpoint.FileSystemWriter.finish", fill_up)
         with pytest.raises(skerry.RunError, match=r"step 2 could not be written.*No space left"):
             train(project, steps=3)
     assert saved(project["output"]) == ["step-000001"]
@@ -107,7 +106,7 @@ def test_c5_the_old_checkpoint_survives_a_disk_that_fills_during_the_next(projec
     assert (column(run, "step"), saved(run)) == ([1, 2, 3], ["step-000003"])
 
 
-@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "state.json"])
+@pytest.mark.parametrize("file", ["model.safetensors", "__0_0.distcp", "state.json"])
 def test_c6_a_truncated_checkpoint_is_passed_over_and_the_user_is_told(project, tmp_path, file):
     run = train(project, checkpoint={"every": 1})
     os.truncate(run / "checkpoints/step-000002" / file, 100)

@@ -97,7 +97,7 @@ def test_g8_small_updates_accumulate_on_a_bf16_checkpoint_and_reach_the_export(t
     trainer = reference.trainer(folder, precision="bf16")
     for _ in range(20):
         trainer.step(weigh(random_groups(0)), lr=1e-6)
-    trainer.export(tmp_path / "out", tiny.tokenizer(), {}, "fp32")
+    trainer.export(tmp_path / "out", None, "fp32")
     before, after = (tiny.plain(path).model.layers[0].mlp.up_proj.weight for path in (folder, tmp_path / "out"))
     assert (after - before).abs().median().item() == pytest.approx(20e-6, rel=0.1)
 

@@ -24,6 +24,8 @@ COMMON = dict(
     eos_token_id=EOS,
     pad_token_id=EOS,
 )
+# Wide enough for vLLM's kernels.
+SERVABLE = dict(hidden_size=128, intermediate_size=128, num_attention_heads=2, initializer_range=0.08)
 MIXED = dict(sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=16)
 LONGROPE = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 4, long_factor=[1.0, 3.0, 9.0, 27.0])

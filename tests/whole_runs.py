@@ -1,6 +1,7 @@
 """Helpers for tests that make whole runs."""
 
 import json
+import time
 from pathlib import Path
 
 import tomli_w
@@ -54,3 +55,12 @@ def column(run, name):
 async def low_share(completion):
     """The project's reward, for runs with debug = true, which start no worker."""
     return sum(ord(letter) < 128 for letter in completion) / 8
+
+
+def wait_until(condition, seconds=120):
+    """For what another process does, of which no event tells."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+    return found

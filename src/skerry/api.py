@@ -16,6 +16,7 @@ from skerry.runtime.halt import Halt
 from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
 from skerry.telemetry.store import summarize
+from skerry.training import team
 
 
 def train(config: Settings) -> Path:
@@ -24,13 +25,21 @@ def train(config: Settings) -> Path:
     `config` is a TOML file's path, a dict of the same shape, or a `Config`. Functions may stand in place of names.
     """
     config = config_file.load(config).for_training(supervised=False)
-    return _run(config, checked.recording(config) or checked.Inputs(config, training=True))
+    return _follow(config) or _run(config, checked.recording(config) or checked.Inputs(config, training=True))
 
 
 def sft(config: Settings) -> Path:
     """Train on written replies, or resume doing so, and return the run's folder. `config` is as for `train`."""
     config = config_file.load(config).for_training(supervised=True)
-    return _run(config, Tutor(config))
+    return _follow(config) or _run(config, Tutor(config))
+
+
+def _follow(config: Config) -> Path | None:
+    """Under torchrun only the first rank runs the loop."""
+    if not team.is_follower():
+        return None
+    team.follow(config.trainer)
+    return Path(config.output or "")
 
 
 def _run(config: Config, inputs: checked.Inputs | Tutor | Recording) -> Path:
@@ -43,6 +52,7 @@ def _run(config: Config, inputs: checked.Inputs | Tutor | Recording) -> Path:
     with claim(config, command, fingerprints, steps) as folder, Console(live=not config.debug) as console:
         if folder.is_finished:
             console.say(f"{folder.path} is finished. Raise steps or epochs to extend it, or set another output.")
+            team.dismiss(config.trainer)
             return folder.path
         # Imported only now, so that a mistake above is reported without the wait for torch.
         from skerry import loop
@@ -76,6 +86,7 @@ def evaluate(config: Settings) -> dict[str, float]:
     config = config_file.load(config)
     inputs = checked.Inputs(config, training=False)
     from skerry.run.actor import Actor
+    from skerry.run.engines import Stage
     from skerry.run.model_files import ModelFiles
 
     actor, device, halt = Actor(config, inputs, ModelFiles(config, inputs.has_images)), DeviceThread(), Halt()
@@ -83,8 +94,7 @@ def evaluate(config: Settings) -> dict[str, float]:
     async def main() -> dict[str, float]:
         metrics: dict[str, float] = {}
         async with AsyncExitStack() as stack:
-            if notice := await actor.start(stack, device, halt):
-                console.say(notice)
+            await actor.start(Stage(stack, device, halt, console.say))
             for name in inputs.eval_sets:
                 groups, notice = await actor.evaluate(name, 0, summarize, console.status)
                 metrics |= eval_metrics(name, groups, config.agent.success_threshold)

@@ -14,10 +14,10 @@ from pydantic import (
 
 from skerry.config_agent import AgentConfig, GatewayConfig
 from skerry.config_algorithm import AlgorithmConfig, CriticConfig, LoraConfig, SftConfig
-from skerry.config_types import Location, Output, Section, as_list
+from skerry.config_engine import EngineConfig, TrainerConfig
+from skerry.config_types import Device, Location, Output, Section, as_list
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 
 
 class Source(Section):
@@ -153,33 +153,6 @@ class OptimizerConfig(Section):
     """How the rate falls after that."""
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of the peak that it falls towards."""
-
-
-class TrainerConfig(Section):
-    micro_batch_tokens: PositiveInt | None = None
-    """Distinct tokens in one forward. It changes memory, never the result. By default the longest sample plus
-    896 on a CPU (down to 448 with LoRA) or 8192 on a GPU, and at least 1.5 times that sample."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass: far less memory, about a third more time."""
-    freeze_router: bool = False
-    """In a mixture of experts, do not train the layers that choose among them."""
-    processes: Literal[1] = 1
-    """Training runs in one process."""
-
-
-class EngineConfig(Section):
-    placement: Literal["colocated", "partitioned"] = "colocated"
-    """Take turns with the trainer on its device, or run in a process of its own."""
-    device: Device = "auto"
-    """A partitioned engine's device. By default the next GPU if there is one, or else the trainer's device."""
-    cores: PositiveInt | None = None
-    """The cores that a partitioned engine on a CPU takes from the trainer. By default half."""
-    cache_tokens: PositiveInt | None = None
-    """The KV cache's size. By default what fits in 2 GiB on a CPU, or in 30% of a GPU's free memory."""
-    max_batch: PositiveInt = 256
-    """Requests that are decoded at once."""
-    prefill_tokens: PositiveInt = 1024
-    """Prompt tokens in one forward."""
 
 
 class CheckpointConfig(Section):

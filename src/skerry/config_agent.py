@@ -62,6 +62,10 @@ class AgentConfig(Section):
     """Processes for plain (not async) rewards. By default one a core, up to 8."""
     max_processes: PositiveInt = 128
     """Processes for plain tools, environments and agents. Each serves one call or episode at a time."""
+    ray: str | None = None
+    """Run all those processes on the Ray cluster at this address, such as "auto"."""
+    ray_options: dict[str, Any] = {}
+    """Ray's options for each, such as {num_cpus = 1}."""
 
     _one_or_many = field_validator("tools", mode="before")(as_list)
 
@@ -77,6 +81,12 @@ class AgentConfig(Section):
     def _one_contract(self) -> Self:
         if sum(map(bool, (self.tools, self.env, self.run))) > 1:
             raise ValueError("give only one of tools, env and run")
+        if self.ray_options and not self.ray:
+            raise ValueError("agent.ray_options needs agent.ray")
+        if self.ray == "local":
+            raise ValueError(
+                'agent.ray needs a cluster that is running. Start one with `ray start --head`, and give "auto"'
+            )
         return self
 
     @field_validator("reward", mode="before")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, ValidationInfo
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo
 
 
 class ShellText(str):
@@ -53,6 +53,8 @@ def _function(value: Any, info: ValidationInfo) -> Any:
     return f"{_anchor(type(value)(file), info)}:{name}" if file.endswith(".py") else str(value)
 
 
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Url = Annotated[str, Field(pattern=r"^https?://[^@\s]+$")]  # with no password, which would be stored
 Location = Annotated[str, BeforeValidator(_location)]
 Output = Annotated[str, BeforeValidator(_output)]
 Function = Annotated[str | Callable[..., Any], PlainValidator(_function)]

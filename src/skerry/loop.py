@@ -3,6 +3,7 @@
 import contextlib
 import time
 
+from skerry.engines.weights import Weights
 from skerry.errors import SkerryError
 from skerry.run.training_run import TrainingRun
 from skerry.training.optimizer import learning_rates
@@ -18,6 +19,7 @@ async def train(run: TrainingRun) -> None:
         # Whatever stops the run, the steps so far and the groups that wait for the next are kept.
         with contextlib.suppress(SkerryError, OSError):
             await run.checkpoint()
+        with contextlib.suppress(OSError):
             run.tape.write("run_stopped", cause=str(error))
         raise
     await run.finish()
@@ -39,7 +41,7 @@ async def _step(run: TrainingRun) -> bool:
     trained = time.perf_counter() - started - waited
     try:
         if engine:
-            await engine.load(await trainer.call("weights"), version=step)
+            await engine.load(Weights(trainer), version=step)
     finally:
         # The weights have changed, so the books must say so even if the engine has died.
         run.tape.write("rl_rollout_carry_over", step=step, **carry_over)

@@ -88,7 +88,7 @@ class EnvironmentAgent(LodgedAgent):
             *(each.args for each in signatures), *(tool.args for tool in self._kind.tools.values())
         )
         guest, local = (Environments, config.without_rewards()), self._kind if debug else None
-        self.workers = Workers("agent.env", guest, config.max_processes, config.cleanup_seconds, local)
+        self.workers = Workers("agent.env", guest, config.max_processes, config.cleanup_seconds, config, local)
 
     async def play(self, task: Task, session: Session, host: Host) -> None:
         async with self._instance(session, host) as call:

@@ -78,7 +78,7 @@ class OwnLoopAgent(LodgedAgent):
         self.columns = dict.fromkeys(solver.signature.required - GIVEN, "the agent")
         local = solver if debug else None
         self.workers = Workers(
-            "agent.run", (Solver, config.without_rewards()), config.max_processes, config.cleanup_seconds, local
+            "agent.run", (Solver, config.without_rewards()), config.max_processes, config.cleanup_seconds, config, local
         )
 
     async def play(self, task: Task, session: Session, host: Host) -> None:

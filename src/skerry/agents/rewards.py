@@ -28,7 +28,7 @@ class Rewards:
         args = {name: value for name, value in config.args.items() if name in self.takes}
         guest, size = (RewardParts, AgentConfig(reward=config.reward, args=args)), min(os.cpu_count() or 1, 8)
         self._workers = Workers(
-            "agent.reward", guest, config.workers or size, STOP_SECONDS, self._parts if local else None
+            "agent.reward", guest, config.workers or size, STOP_SECONDS, config, self._parts if local else None
         )
 
     async def start(self) -> None:

@@ -168,7 +168,7 @@ class Session:
         try:
             with self.clock.stopped():
                 return await sampler.engine.generate(
-                    Request(context, sampling, derive_seed(self._sampling_seed, self._calls), shown)
+                    Request(context, sampling, derive_seed(self._sampling_seed, self._calls), shown, self.seed)
                 )
         finally:
             del self._under_way[task]

@@ -102,7 +102,7 @@ class ToolAgent(Agent):
         self.takes = {name for tool in self._toolbox.values() for name in tool.args}
         local = self._toolbox if debug else None
         self.workers: Workers = Workers(
-            "agent.tools", (Toolbox, config.without_rewards()), config.max_processes, STOP_SECONDS, local
+            "agent.tools", (Toolbox, config.without_rewards()), config.max_processes, STOP_SECONDS, config, local
         )
 
     async def play(self, task: Task, session: Session, host: Any) -> None:

@@ -62,6 +62,10 @@ class Algorithm:
         others = config.kl_loss_coef or config.entropy_coef or config.teacher
         self.skips_zero_advantage = self._loss.is_built_in and not others
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process finds the user's functions by itself."""
+        return Algorithm, (self.config, self._token_limit)
+
     def weigh(self, groups: Sequence[Group]) -> Batch:
         """A masked episode is left out, but it counts in its group's baseline and its update's denominator."""
         count = min(self.config.updates_per_step, len(groups))

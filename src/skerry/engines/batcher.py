@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from skerry.config import EngineConfig
+from skerry.config_engine import EngineConfig
 from skerry.engines.own_runner import OwnRunner
-from skerry.engines.protocol import Request
+from skerry.engines.protocol import Request, finish_of
 from skerry.engines.sampling import Generation, sample
 from skerry.engines.shared_runner import SharedRunner, key_dtype
 from skerry.models.loading import ModelSpec
@@ -52,7 +52,9 @@ class Batcher:
             generation.tokens.append(token)
             generation.logprobs.append(logprob)
             generation.versions.append(self._version)
-            if finish := self._finish(generation):
+            if finish := finish_of(
+                generation.tokens, len(generation.logprobs), generation.request.sampling, self._tokenizer
+            ):
                 context = generation.request.context
                 turn = Turn(
                     context, generation.tokens[len(context) :], generation.logprobs, generation.versions, finish
@@ -69,27 +71,17 @@ class Batcher:
         self._runner.clear()
         self._version = version
 
-    def free(self) -> None:
+    def free(self, for_another_process: bool = False) -> None:
         self._runner.clear()
         self._policy.forget()
+        if for_another_process:
+            torch.cuda.empty_cache()
 
     def _remove(self, generation: Generation) -> int:
         self._runner.release(generation)
         key = self._keys.pop(generation)
         del self._generations[key]
         return key
-
-    def _finish(self, generation: Generation) -> Literal["stop", "length"] | None:
-        sampling, sampled = generation.request.sampling, len(generation.logprobs)
-        if generation.tokens[-1] in sampling.stop_ids:
-            return "stop"
-        if sampling.stop:
-            # A token is at least one byte. One more, because decoding may strip a leading space.
-            reach = min(sampled, max(len(stop.encode()) for stop in sampling.stop) + 1)
-            tail = self._tokenizer.decode(generation.tokens[-reach:], clean_up_tokenization_spaces=False)
-            if any(stop in tail for stop in sampling.stop):
-                return "stop"
-        return "length" if sampled >= sampling.max_new_tokens else None
 
 
 def _default_capacity(policy: Policy) -> int:

@@ -2,12 +2,11 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from skerry.engines.protocol import Request
+from skerry.engines.weights import Weights
 from skerry.errors import RunError
 from skerry.records import Turn
 from skerry.runtime.hosts import Host
@@ -23,7 +22,7 @@ class EmbeddedEngine:
         self._added: dict[int, Request] = {}
         self._cancelled: list[int] = []
         self._turnstile = asyncio.Lock()  # no forward sees half of an update
-        self._yielded = False
+        self._yielded = self._trainer_is_apart = False
         self._failure: RunError | None = None
         self._pump: asyncio.Task[None] | None = None
 
@@ -52,15 +51,12 @@ class EmbeddedEngine:
         if self.colocated:
             self._yielded = True
             async with self._turnstile:
-                await self._call("free")
+                await self._call("free", self._trainer_is_apart)
 
-    async def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+    async def load(self, weights: Weights | None, version: int) -> None:
         async with self._turnstile:
-            if not self.colocated:
-                for name, tensor in weights:  # one at a time, so that no copy of the whole model is under way
-                    await self._call("write", [(name, tensor.cpu())])
-            elif weights := list(weights):
-                await self._call("write", weights, True)
+            if weights:
+                await self._write(weights)
             await self._call("restart", version)
         self._yielded = False
         self._wake()
@@ -69,6 +65,15 @@ class EmbeddedEngine:
         self._failure = self._failure or RunError("The engine is closed.")
         if self._pump is not None:
             self._pump.cancel()
+
+    async def _write(self, weights: Weights) -> None:
+        self._trainer_is_apart = not weights.are_lent
+        async for part in weights.parts():
+            if self.colocated:
+                await self._call("write", part, weights.are_lent)
+            else:
+                for name, tensor in part:  # one at a time, so that no copy of the whole model is under way
+                    await self._call("write", [(name, tensor.cpu())])
 
     def _wake(self) -> None:
         # A new task starts after all that are ready now, so requests made together enter together.

@@ -22,6 +22,9 @@ class Critic(nn.Module):
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
+    def prove(self) -> None:
+        self.body.prove()
+
     def forward(self, packed: Packed) -> Tensor:
         """The value of the state in which each term's token was sampled."""
         hidden, rows = self.body.hidden(packed)

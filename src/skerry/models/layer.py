@@ -14,7 +14,9 @@ FEW_ROWS = 64  # up to this many, a call from Python costs more than the passes 
 
 
 def llama_layers(model: nn.Module) -> list[Any]:
-    layers: list[Any] = [module for module in model.modules() if type(module).__name__ in LLAMA_LIKE]
+    layers: list[Any] = [
+        module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in LLAMA_LIKE
+    ]
     return [layer for layer in layers if layer.self_attn.config.hidden_act == "silu"]
 
 

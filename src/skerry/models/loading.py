@@ -1,19 +1,23 @@
-"""Models and tokenizers in from transformers, and out again."""
+"""Models and tokenizers from transformers."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from skerry.config_algorithm import LoraConfig
 from skerry.errors import UsageError, first_line, suggestion
 from skerry.runtime.allocator import outside_the_heap
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class ModelSpec:
     lora: LoraConfig | None = None
     seed: int = 0  # of a new adapter
     setting: str = "model"  # that names it
+    share: tuple[int, int] | None = None  # this rank and their number, if the model is to be sharded
 
     def saved_in(self, checkpoint: Path) -> "ModelSpec":
         if self.lora:
@@ -121,52 +126,48 @@ def context_limit(config: Any, wanted: int | None) -> int | None:
 @outside_the_heap()
 def load_model(spec: ModelSpec) -> Any:
     """The model in fp32, and in eval mode for good: with dropout, the trainer would not score what was sampled."""
+    model = _read_share(spec, *spec.share) if spec.share else _read(spec)
+    # Sharding moves the layers, one at a time.
+    staying = {module for layer in decoder_layers(model).values() for module in layer.modules() if spec.share}
+    for module in (module for module in model.modules() if module not in staying):
+        for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+            # A copy, because tensors mapped from a file are unaligned, which changes rounding on a CPU.
+            tensor.data = tensor.data.to(spec.device, copy=True)
+    return model.eval()
+
+
+def decoder_layers(model: Any) -> dict[str, Any]:
+    inside = {*model.get_decoder().modules()}
+    return {name: m for name, m in model.named_modules() if isinstance(m, GradientCheckpointingLayer) and m in inside}
+
+
+def _read(spec: ModelSpec, device_map: Any = None) -> Any:
     softcaps = getattr(load_config(spec.name).get_text_config(), "attn_logit_softcapping", None)
     with _loading(spec.name, "weights", spec.setting):
         model, report = (AutoModelForCausalLM if spec.vision is None else AutoModelForImageTextToText).from_pretrained(
             spec.name,
             dtype=torch.float32,
+            device_map=device_map,
             attn_implementation="eager" if softcaps else None,  # sdpa cannot soft-cap
             trust_remote_code=False,
+            use_kernels=False,  # they are code from the hub too
             output_loading_info=True,
         )
         if report["missing_keys"]:
             raise ValueError(f"{min(report['missing_keys'])} is missing, and would be random")
-    for parameter in model.parameters():
-        # A copy, because tensors mapped from a file are unaligned, which changes rounding on a CPU.
-        parameter.data = parameter.data.to(spec.device, copy=True)
-    return model.to(spec.device).eval()
+    return model
 
 
-def save_model(
-    model: Any, tokenizer: Any, folder: Path, template_kwargs: dict[str, Any], precision: str, processor: Any
-) -> None:
-    """Write a folder that plain transformers loads, and that renders chats as the run did."""
-    generation, template = model.generation_config, tokenizer.chat_template
-    state = None
-    if precision == "bf16":
-        cast = {id(parameter): parameter.detach().to("cpu", torch.bfloat16) for parameter in model.parameters()}
-        state = {name: cast.get(id(tensor), tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
-    try:
-        # transformers refuses to save many a generation config that it loads without complaint.
-        model.generation_config = GenerationConfig()
-        model.save_pretrained(folder, state_dict=state)
-        generation.to_json_file(folder / "generation_config.json")
-        if template_kwargs and template:
-            tokenizer.chat_template = _defaults(template_kwargs) + tokenizer.get_chat_template()
-        if processor is not None:
-            processor.chat_template = tokenizer.chat_template
-            processor.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-    finally:
-        model.generation_config, tokenizer.chat_template = generation, template
-    if precision == "bf16":
-        config = folder / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": "bfloat16"}, indent=2))
-
-
-def _defaults(variables: dict[str, Any]) -> str:
-    return "".join(
-        f"{{% set {name} = {name} | default({json.dumps(value, ensure_ascii=False)}) %}}"
-        for name, value in variables.items()
-    )
+def _read_share(spec: ModelSpec, index: int, count: int) -> Any:
+    """Every `count`th layer. The others' tensors have their shapes, but take no memory."""
+    names = decoder_layers(_read(spec, "meta"))
+    places = {"": "cpu"} | {name: "cpu" if number % count == index else "meta" for number, name in enumerate(names)}
+    # It would add hooks that run the model across those two "devices".
+    with mock.patch("transformers.modeling_utils.accelerate_dispatch"):
+        model = _read(spec, places)
+    for module in model.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if tensor.is_meta:
+                empty = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+                setattr(module, name, nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty)
+    return model

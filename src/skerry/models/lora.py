@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skerry.config_algorithm import LoraConfig
 from skerry.errors import UsageError, first_line, suggestion
 from skerry.models.loading import ModelSpec, load_model
 from skerry.models.routers import routers
@@ -44,6 +45,15 @@ def attach(model: Any, spec: ModelSpec) -> Any:
     return handle.eval()
 
 
+def rank(config: LoraConfig) -> int:
+    import peft
+
+    if not config.adapter:
+        return config.rank or 0
+    stored = peft.LoraConfig.from_pretrained(config.adapter)
+    return max([stored.r, *stored.rank_pattern.values()])
+
+
 def factors(linear: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """A layer's adapter as (down, up), which add `up @ down` to its weight."""
     if not hasattr(linear, "lora_A"):
@@ -51,20 +61,16 @@ def factors(linear: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
     return linear.lora_A[NAME].weight, linear.lora_B[NAME].weight * linear.scaling[NAME]
 
 
-def save(handle: Any, folder: Path) -> None:
+def save(handle: Any, tensors: dict[str, Tensor], folder: Path) -> None:
+    """`tensors` are named as in the model that `handle` wraps."""
+    state = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
     # Left to decide about the embeddings, peft would ask the hub.
-    handle.save_pretrained(folder, save_embedding_layers=False)
+    handle.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
 
 
-def restore(handle: Any, folder: Path) -> None:
-    import peft
-
-    peft.set_peft_model_state_dict(handle, peft.load_peft_weights(str(folder), device="cpu"))
-
-
-def merged(handle: Any, spec: ModelSpec) -> Any:
-    """A new plain model with the adapter added in. It starts from the files, as the base in memory may be rounded."""
+def on_exact_base(handle: Any, spec: ModelSpec) -> Any:
+    """A new model from the files, with this adapter. The base in memory may be rounded."""
     import peft
 
     with warnings.catch_warnings(action="ignore"):
@@ -72,7 +78,7 @@ def merged(handle: Any, spec: ModelSpec) -> Any:
             load_model(dataclasses.replace(spec, device="cpu")), copy.deepcopy(handle.peft_config[NAME])
         )
     peft.set_peft_model_state_dict(fresh, peft.get_peft_model_state_dict(handle, save_embedding_layers=False))
-    return fresh.merge_and_unload()
+    return fresh.get_base_model()
 
 
 def _targets(model: Any, wanted: list[str]) -> list[str]:

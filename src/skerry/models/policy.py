@@ -15,7 +15,7 @@ from skerry.models import lora, proofs
 from skerry.models.attention import Attention
 from skerry.models.forest import Forest, Ints
 from skerry.models.head import LOG_PROB_FLOOR, chunked_logprobs
-from skerry.models.loading import ModelSpec, load_model, load_processor
+from skerry.models.loading import DTYPES, ModelSpec, load_model, load_processor
 from skerry.models.projections import FusedProjection
 from skerry.models.tree_attention import TreeAttention
 from skerry.models.vision import Vision
@@ -48,14 +48,19 @@ class Policy(nn.Module):
             tune_memory()
         self.model = load_model(spec)
         self.device = torch.device(spec.device)
-        self.dtype = torch.bfloat16 if spec.precision == "bf16" else torch.float32
+        self.dtype = DTYPES[spec.precision]
         self.rope_switch = proofs.rope_switch(self.model.config.get_text_config())
         self.processor = load_processor(spec)
         self._vision = Vision(self.model, self.processor) if self.processor else None
         vars(self)["adapter"] = spec.lora and lora.attach(self.model, spec)  # not as a child: it wraps the model
-        self._transform = proofs.prove_head(self.model)
-        self.why_unshared = proofs.try_sharing(self.model, spec.max_context_tokens, self._vision)
         self._fused: list[FusedProjection] = []
+        self._max_context_tokens = spec.max_context_tokens
+        if not spec.share:  # a share cannot run until it is sharded
+            self.prove()
+
+    def prove(self) -> None:
+        self._transform = proofs.prove_head(self.model)
+        self.why_unshared = proofs.try_sharing(self.model, self._max_context_tokens, self._vision)
 
     @property
     def shares(self) -> bool:

@@ -2,14 +2,9 @@
 
 import asyncio
 import dataclasses
-import os
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
-from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from skerry.agents.messages import normalise, opening
 from skerry.agents.own_loop import OwnLoopAgent
@@ -19,17 +14,14 @@ from skerry.agents.tool_calls import CallParser
 from skerry.algorithms.penalties import penalise_length
 from skerry.config import Config
 from skerry.data.tasks import TaskSet
-from skerry.engines.batcher import Batcher
-from skerry.engines.embedded import EmbeddedEngine
 from skerry.engines.protocol import Sampling
-from skerry.errors import BadMessages, MediaUnresolved, RunError, UsageError
-from skerry.models import loading
+from skerry.errors import BadMessages, MediaUnresolved, UsageError
 from skerry.records import Group, derive_seed
 from skerry.rollout.evaluation import evaluate
+from skerry.run.engines import Stage, start_embedded
 from skerry.run.inputs import Inputs
 from skerry.run.model_files import ModelFiles
-from skerry.runtime.halt import Halt
-from skerry.runtime.hosts import Host, ProcessHost, ThreadHost, WorkerDied, WorkerError
+from skerry.training.checkpoints import Checkpoint
 
 Play = Callable[[Group], Awaitable[None]]
 
@@ -41,10 +33,8 @@ class Actor:
         for tasks in [*inputs.train_sets, *inputs.eval_sets.values()]:
             self._try_template(tasks)
 
-    async def start(
-        self, stack: AsyncExitStack, device: Executor, halt: Halt, checkpoint: Path | None = None, version: int = 0
-    ) -> str | None:
-        """Load the policy, which has `version`. Returns a notice if it cannot take the fast path."""
+    async def start(self, stage: Stage, is_trained: bool = False, checkpoint: Checkpoint | None = None) -> None:
+        config, stack, spec, tokenizer = self._config, stage.stack, self._files.spec, self._files.renderer.tokenizer
         if served := [cast.agent for cast in self.casts if isinstance(cast.agent, OwnLoopAgent)]:
             from skerry.agents.gateway.server import Gateway  # only such runs wait for its imports
 
@@ -54,17 +44,13 @@ class Actor:
                 agent.gateway = gateway
         for cast in self.casts:
             await cast.start(stack)
-        spec = self._files.spec.saved_in(checkpoint) if checkpoint else self._files.spec
-        arguments = (self._config.engine, self._files.renderer.tokenizer, version)
-        if self._config.engine.placement == "colocated":
-            core: Host = await ThreadHost.start(device, Batcher, spec, *arguments)
+        if config.engine.backend == "embedded":
+            spec, version = (spec.saved_in(checkpoint.folder), checkpoint.step) if checkpoint else (spec, 0)
+            self.engine = await start_embedded(config, spec, tokenizer, version, stage)
         else:
-            core = await self._start_apart(stack, device, spec, arguments)
-        stack.push_async_callback(core.close)
-        capacity, why_unshared = await core.call("describe")
-        self.engine = EmbeddedEngine(core, capacity, halt.trip)
-        stack.callback(self.engine.close)
-        return why_unshared and f"This model runs on its own forward and shares no prefixes, because {why_unshared}."
+            from skerry.run.servers import start_remote
+
+            self.engine = await start_remote(config, spec, tokenizer, is_trained, stage)
 
     def training_player(self) -> Play:
         rollout = self._config.rollout
@@ -123,30 +109,3 @@ class Actor:
             pass  # one bad image costs one task
         except BadMessages as error:
             raise UsageError(str(error) if agent.tools else f"{error}. See chat_template and data.system.") from None
-
-    async def _start_apart(
-        self, stack: AsyncExitStack, device: Executor, spec: loading.ModelSpec, arguments: tuple[Any, ...]
-    ) -> Host:
-        config, trainer_device = self._config.engine, torch.device(spec.device)
-        where = config.device
-        if where == "auto":
-            gpu = ((trainer_device.index or 0) + 1) % max(1, torch.cuda.device_count())
-            where = "cpu" if spec.device == "cpu" else f"cuda:{gpu}"
-        where = loading.choose_device(where, "engine.device")
-        spec = dataclasses.replace(
-            spec, device=where, precision=loading.choose_precision(self._config.precision, where)
-        )
-        threads = await asyncio.wrap_future(device.submit(torch.get_num_threads))
-        cores = config.cores or max(1, threads // 2)
-        if where == trainer_device.type == "cpu":
-            device.submit(torch.set_num_threads, max(1, threads - cores))
-            stack.callback(device.submit, torch.set_num_threads, threads)
-        try:
-            return await ProcessHost.start(_batcher_apart, cores, spec, *arguments)
-        except (WorkerDied, WorkerError) as error:
-            raise RunError(f"The engine did not start: {error}") from None
-
-
-def _batcher_apart(cores: int, *arguments: Any) -> Batcher:
-    torch.set_num_threads(min(cores, os.cpu_count() or cores))
-    return Batcher(*arguments)

@@ -31,7 +31,7 @@ FIXED = (
     *("algorithm.estimator", "critic.model", "trainer.freeze_router"),
     *("lora.rank", "lora.alpha", "lora.targets", "lora.adapter"),
 )
-OURS = ("config.toml", "episodes", "checkpoints", "model", "adapter")
+OURS = ("config.toml", "episodes", "checkpoints", "model", "adapter", "engine")
 
 
 @contextmanager

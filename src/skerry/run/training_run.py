@@ -1,27 +1,36 @@
 """The parts of a training run, and its chores between steps: evaluation, checkpoints and the export."""
 
+import asyncio
 import statistics
+from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack
 from typing import Any
 
+import torch
+
 from skerry.algorithms.algorithm import Algorithm
 from skerry.config import Config
 from skerry.engines.protocol import Engine
+from skerry.engines.weights import Weights
 from skerry.errors import RunError
+from skerry.models.loading import choose_device
 from skerry.records import Group
 from skerry.rollout.replay import Recording, Replay
 from skerry.rollout.scheduler import Plan, Scheduler
 from skerry.run.actor import Actor
+from skerry.run.engines import Stage
 from skerry.run.folder import RunFolder
 from skerry.run.model_files import ModelFiles
 from skerry.run.tutor import Tutor
 from skerry.runtime.halt import Halt
-from skerry.runtime.hosts import ThreadHost
+from skerry.runtime.hosts import Host, ThreadHost
 from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
 from skerry.telemetry.tape import Event
+from skerry.training import team
 from skerry.training.checkpoints import atomic_folder
+from skerry.training.export import Chat
 from skerry.training.models import Specs
 from skerry.training.trainer import Trainer
 
@@ -50,29 +59,33 @@ class TrainingRun:
             files.companion(teacher, "algorithm.teacher") if teacher else None,
             files.companion(critic, "critic.model") if critic else own_critic,
         )
+        self._early_notices: list[str] = []  # until there is a tape
+        self._notice: Callable[[str], None] = self._early_notices.append
+        self._chat = Chat(files.renderer.tokenizer, config.chat_template_kwargs)
         self._scores: dict[tuple[int, str], float] = {}
         for event in folder.history:
             self._note_score(event)
 
     async def start(self, stack: AsyncExitStack, device: Executor) -> None:
-        config, folder, spec, notice = self.config, self._folder, self._files.spec, None
-        saved, version = (folder.checkpoint.folder, folder.checkpoint.step) if folder.checkpoint else (None, 0)
+        config, folder, spec = self.config, self._folder, self._files.spec
+        stage = Stage(stack, device, self.halt, lambda text: self._notice(text))
         if self._actor:
-            notice = await self._actor.start(stack, device, self.halt, saved, version)
+            await self._actor.start(stage, True, folder.checkpoint)
             self.engine = self._actor.engine
-        sections = (config.trainer, self.algorithm, config.optimizer, config.rollout.temperature, config.critic.clip)
-        self.trainer = await ThreadHost.start(device, Trainer, self._specs, *sections, saved)
-        stack.push_async_callback(self.trainer.close)
-        if self.engine and self.engine.colocated:
-            # The same values, but from now on the two hold them once.
-            await self.engine.load(await self.trainer.call("weights", True), version)
+        self.trainer = await self._start_trainer(stage)
+        if self.engine and (self.engine.colocated or config.engine.backend != "embedded"):
+            # A colocated engine has these values already, but from now on it and the trainer hold them once.
+            await self.engine.load(
+                Weights(self.trainer, frozen_too=True), folder.checkpoint.step if folder.checkpoint else 0
+            )
         self.halt.check()
         self._console.say(f"Training {config.model} on {spec.device} in {spec.precision}, into {folder.path}")
         self.tape, self.ledger, self._evaluations = stack.enter_context(
             folder.open(self._console, self._files.vocabulary)
         )
-        if notice:
-            self.ledger.notice(notice)
+        self._notice = self.ledger.notice
+        for notice in self._early_notices:
+            self._notice(notice)
         self.rollouts: Scheduler | Replay
         if isinstance(self._source, Recording):
             self.rollouts = Replay(self._source, self.steps, self.ledger)
@@ -108,9 +121,7 @@ class TrainingRun:
             self._evaluations.sync()
             with checkpoints.writing(step, self._score(step), self.ledger.snapshot()) as folder:
                 if folder is not None:
-                    await self.trainer.call(
-                        "save", folder, self._files.renderer.tokenizer, self.config.chat_template_kwargs
-                    )
+                    await self.trainer.call("save", folder, self._chat)
         except Exception as error:
             raise RunError(
                 f"The checkpoint of step {step} could not be written; earlier ones are whole. {error}"
@@ -120,12 +131,11 @@ class TrainingRun:
 
     async def finish(self) -> None:
         config, target = self.config, self._folder.path / "model"
-        tokenizer = self._files.renderer.tokenizer
         if config.lora.is_on:
             with atomic_folder(target.with_name("adapter")) as folder:
-                await self.trainer.call("save_policy", folder, tokenizer, config.chat_template_kwargs)
+                await self.trainer.call("save_policy", folder)
         with atomic_folder(target) as folder:
-            await self.trainer.call("export", folder, tokenizer, config.chat_template_kwargs, config.export_precision)
+            await self.trainer.call("export", folder, self._chat, config.export_precision)
         self.tape.write("run_finished", step=self.ledger.step, steps=self.steps)
         self._console.say(f"Finished. The model is in {target}")
 
@@ -142,6 +152,20 @@ class TrainingRun:
             older_version_tokens=sum(v < version for e in carried for turn in e.turns for v in turn.versions),
             stale_dropped_groups=self.rollouts.stale_drops,
         )
+
+    async def _start_trainer(self, stage: Stage) -> Host:
+        config, device, saved = self.config, self._files.spec.device, self._folder.checkpoint
+        sections = (config.trainer, self.algorithm, config.optimizer, config.rollout.temperature, config.critic.clip)
+        trainer = (Trainer, self._specs, *sections, saved.folder if saved else None)
+        if not team.is_sharded(config.trainer):
+            host = await ThreadHost.start(stage.device, *trainer)
+            stage.stack.push_async_callback(host.close)
+            return host
+        if device != "cpu":
+            last = (torch.device(device).index or 0) + team.ranks_here(config.trainer) - 1
+            choose_device(f"cuda:{last}", "The last rank's device")
+        threads = await asyncio.wrap_future(stage.device.submit(torch.get_num_threads))
+        return await team.Team.start(stage.stack, self.halt, config.trainer, threads, device, *trainer)
 
     async def _evaluate(self, step: int) -> None:
         for name in self._eval_sets:
@@ -163,7 +187,7 @@ class TrainingRun:
         if notice:
             self.ledger.notice(notice)
         # What it left in the cache would change the next step's rounding, which a resume could not repeat.
-        await actor.engine.load((), step)
+        await actor.engine.load(None, step)
         return {"event": "evaluated", "groups": groups}
 
     def _note_score(self, event: Event) -> None:

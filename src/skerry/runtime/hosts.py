@@ -9,7 +9,7 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Executor
 from typing import Any, Protocol
 
@@ -62,7 +62,56 @@ class WorkerError(Exception):
 
 
 class WorkerDied(Exception):
-    pass
+    """`was_lost` if its machine or its cluster is to blame, and not what ran in it."""
+
+    def __init__(self, cause: str, was_lost: bool = False) -> None:
+        super().__init__(cause)
+        self.was_lost = was_lost
+
+
+class Process(Protocol):
+    """A worker, by its two streams."""
+
+    replies: asyncio.StreamReader
+
+    def send(self, pieces: Iterable[bytes]) -> None: ...
+
+    def kill(self) -> None: ...
+
+    async def ending(self) -> WorkerDied: ...
+
+
+class LocalProcess:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdin is not None
+        assert process.stdout is not None
+        self._process, self._requests, self.replies = process, process.stdin, process.stdout
+
+    @classmethod
+    async def start(cls) -> "LocalProcess":
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "skerry.runtime.worker"),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)},
+            start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
+            limit=2**22,
+        )
+        return cls(process)
+
+    def send(self, pieces: Iterable[bytes]) -> None:
+        self._requests.writelines(pieces)
+
+    def kill(self) -> None:
+        """The whole group, so that what the guest has started ends with it."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._requests.close()
+
+    async def ending(self) -> WorkerDied:
+        code = await self._process.wait()
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        return WorkerDied(f"its process {how}")
 
 
 class ProcessHost:
@@ -74,26 +123,19 @@ class ProcessHost:
 
     in_process = False
 
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdin is not None
-        assert process.stdout is not None
-        self._process, self._requests, self._keys = process, process.stdin, itertools.count()
+    def __init__(self, process: Process) -> None:
+        self._process, self._keys = process, itertools.count()
         self._calls: dict[int, tuple[asyncio.Future[tuple[Any, Any]], Callback | None]] = {}
         self._serving: dict[int, asyncio.Task[Any]] = {}
-        self.grace, self.alive, self.was_interrupted = 0.0, True, False
-        self._reader = asyncio.create_task(self._read(process.stdout))
+        self.grace, self.alive, self.was_interrupted, self.was_lost = 0.0, True, False, False
+        self._reader = asyncio.create_task(self._read(process.replies))
 
     @classmethod
-    async def start(cls, factory: Callable[..., Any], *args: Any) -> "ProcessHost":
+    async def start(
+        cls, factory: Callable[..., Any], *args: Any, spawn: Callable[[], Awaitable[Process]] = LocalProcess.start
+    ) -> "ProcessHost":
         guest = cloudpickle.dumps((factory, args))
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "skerry.runtime.worker"),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)},
-            start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
-        )
-        host = cls(process)
+        host = cls(await spawn())
         try:
             await host._exchange([guest], None)
         except BaseException:
@@ -141,13 +183,13 @@ class ProcessHost:
                 elif key in self._serving:
                     self._serving[key].cancel()
         self._kill()
-        code = await self._process.wait()
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        ending = await self._process.ending()
+        self.was_lost = ending.was_lost
         for reply, _ in self._calls.values():
-            reply.set_result((None, WorkerDied(f"its process {how}")))
+            reply.set_result((None, WorkerDied(str(ending))))
         for task in self._serving.values():
             task.cancel()
-        return WorkerDied(f"its process {how}")
+        return ending
 
     async def _serve(self, body: bytes) -> Any:
         call, args = pickle.loads(body)
@@ -160,15 +202,12 @@ class ProcessHost:
 
     def _send(self, kind: int, key: int, *body: bytes) -> None:
         if self.alive:
-            self._requests.writelines([HEADER.pack(kind, key, sum(map(len, body))), *body])
+            self._process.send([HEADER.pack(kind, key, sum(map(len, body))), *body])
 
     def _kill(self) -> None:
-        """The whole group, so that what the guest has started ends with it."""
         if self.alive:
             self.alive = False
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._requests.close()
+            self._process.kill()
 
 
 def _unpickled(body: bytes) -> tuple[Any, Any]:

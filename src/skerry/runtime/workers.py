@@ -1,6 +1,7 @@
 """Worker processes for users' code, which may block, loop for ever or crash."""
 
 import asyncio
+import functools
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,13 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from skerry.config_agent import AgentConfig
 from skerry.errors import RunError, UsageError
-from skerry.runtime.hosts import Host, ProcessHost, ThreadHost, WorkerDied, WorkerError
+from skerry.runtime import ray_process
+from skerry.runtime.hosts import Host, LocalProcess, Process, ProcessHost, ThreadHost, WorkerDied, WorkerError
 
 START_SECONDS = 600
+TRIES_IF_LOST = 3
 T = TypeVar("T")
 Waiting = Callable[[], AbstractContextManager[None]]
 
@@ -24,8 +28,14 @@ class Workers:
     `local` is a guest in this process to use instead, for debugging.
     """
 
-    def __init__(self, setting: str, guest: tuple[Any, ...], size: int, grace: float, local: Any = None) -> None:
+    def __init__(
+        self, setting: str, guest: tuple[Any, ...], size: int, grace: float, config: AgentConfig, local: Any = None
+    ) -> None:
         self._guest, self._grace, self._local = guest, grace, local
+        self._spawn: Callable[[], Awaitable[Process]] = LocalProcess.start
+        if config.ray and local is None:
+            ray_process.connect(config.ray)
+            self._spawn = functools.partial(ray_process.RayProcess.start, config.ray, config.ray_options)
         self._free, self._starting = asyncio.Semaphore(size), asyncio.Semaphore(os.cpu_count() or 1)
         self._idle: list[ProcessHost] = []
         self._all: set[ProcessHost] = set()
@@ -60,8 +70,17 @@ class Workers:
             except (WorkerDied, TimeoutError):
                 if host.alive:
                     raise
-        async with self._alone(waiting) as host:
-            return await work(host)
+        tries = TRIES_IF_LOST
+        while True:
+            async with self._alone(waiting) as host:
+                tries -= 1
+                try:
+                    result = await work(host)
+                    if not (host.was_lost and tries):
+                        return result
+                except WorkerDied:
+                    if not (host.was_lost and tries):
+                        raise
 
     async def call(self, shared: bool, seconds: float, method: str, *args: Any, waiting: Waiting = nullcontext) -> Any:
         """`seconds` bounds the call itself: not the wait for a process, nor its start."""
@@ -111,7 +130,7 @@ class Workers:
     async def _start(self) -> ProcessHost:
         try:
             async with asyncio.timeout(START_SECONDS):
-                host = await ProcessHost.start(*self._guest)
+                host = await ProcessHost.start(*self._guest, spawn=self._spawn)
         except (TimeoutError, WorkerDied, WorkerError, OSError) as error:
             cause = str(error) or f"no answer in {START_SECONDS} s"
             raise RunError(f"A worker process did not start: {cause}") from error

@@ -1,5 +1,6 @@
 """What the policy and the critic minimise, a micro-batch at a time."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from skerry.algorithms.losses import value_loss
 from skerry.models.critic import Critic
 from skerry.models.policy import Packed, Scores
 from skerry.training.packing import MicroBatch
+from skerry.training.ranks import Ranks
 
 Update = Sequence[MicroBatch]
 
@@ -24,13 +26,22 @@ class Objective(Protocol):
     def __call__(self, micro: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """Each term's loss, and its diagnostics."""
 
+    def output(self, packed: Packed) -> Tensor:
+        """The model's forward alone."""
+
 
 class PolicyObjective:
     """`columns` are as in `Terms`, for the whole batch. It fills in the first update's old log-probs by itself."""
 
     def __init__(
-        self, algorithm: Algorithm, batch: Batch, columns: dict[str, Tensor], score: Callable[[Packed], Scores]
+        self,
+        algorithm: Algorithm,
+        batch: Batch,
+        columns: dict[str, Tensor],
+        score: Callable[[Packed], Scores],
+        ranks: Ranks,
     ) -> None:
+        self._ranks = ranks
         self._algorithm, self._columns, self._score, self._updates = algorithm, columns, score, 0
         device, lengths = columns["advantages"].device, [episode.action_tokens for episode in batch.episodes]
         self._lengths = torch.tensor(lengths, device=device)
@@ -44,11 +55,15 @@ class PolicyObjective:
         # In the first update every ratio is 1, and from then on the old policy is known.
         if self._algorithm.needs_episode_correction or (self._algorithm.needs_episode_ratio and self._updates > 1):
             owners = [self._owner[micro.tokens].unique() for micro in update]
-            self._is_split = torch.cat(owners).bincount(minlength=len(self._lengths)) > 1
-            for micro, owned in zip(update, owners, strict=True):
-                if self._is_split[owned].any():
-                    with torch.no_grad():
-                        self._split_sums += self._sums(micro.tokens, self._score(micro.packed).logprobs)
+            self._is_split = self._ranks.sum(torch.cat(owners).bincount(minlength=len(self._lengths))) > 1
+            needed = self._ranks.sum(torch.stack([self._is_split[owned].sum() for owned in owners]))
+            for micro in itertools.compress(update, needed.tolist()):
+                with torch.no_grad():
+                    self._split_sums += self._sums(micro.tokens, self.output(micro.packed)[: len(micro.tokens)])
+            self._ranks.sum(self._split_sums)
+
+    def output(self, packed: Packed) -> Tensor:
+        return self._score(packed).logprobs
 
     def __call__(self, micro: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         algorithm, (logprobs, entropy) = self._algorithm, self._score(micro.packed)
@@ -81,7 +96,10 @@ class CriticObjective:
     def begin(self, update: Update) -> None:
         """It needs nothing beyond a micro-batch."""
 
+    def output(self, packed: Packed) -> Tensor:
+        return self._critic(packed)
+
     def __call__(self, micro: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         old_values, returns = self._old_values[micro.tokens], self._returns[micro.tokens]
-        losses, clipped = value_loss(self._critic(micro.packed), old_values, returns, self._clip)
+        losses, clipped = value_loss(self.output(micro.packed), old_values, returns, self._clip)
         return losses, {"clipfrac": clipped, "value": old_values}

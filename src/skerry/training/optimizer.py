@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from skerry.config import Config, OptimizerConfig
+from skerry.training.ranks import Ranks, local, placed_like
+
+NORM_PIECE = {"cpu": 2**18, "cuda": 2**26}
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
@@ -25,22 +28,26 @@ def learning_rates(config: Config, step: int, steps: int) -> tuple[float | None,
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, config: OptimizerConfig) -> None:
-        self._max_grad_norm = config.max_grad_norm
+    """It works on this rank's part of each parameter."""
+
+    def __init__(self, model: nn.Module, config: OptimizerConfig, ranks: Ranks) -> None:
+        self._max_grad_norm, self._ranks = config.max_grad_norm, ranks
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        parameters = list(self._parameters.values())
+        self.parts = {name: local(parameter) for name, parameter in self._parameters.items()}
+        parts = list(self.parts.values())
         groups = [
-            {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": config.weight_decay},
-            {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
+            {"params": [part for part in parts if part.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [part for part in parts if part.ndim < 2], "weight_decay": 0.0},
         ]
         self._adam = torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
         # One block for good. Made piecemeal during a backward pass, these would cut the free memory into scraps.
-        sizes = [parameter.numel() for parameter in parameters]
-        block = parameters[0].new_zeros(3, sum(sizes))
+        sizes = [part.numel() for part in parts]
+        block = parts[0].new_zeros(3, sum(sizes))
         self._gradient = block[0]
-        for parameter, piece in zip(parameters, block.split(sizes, dim=1), strict=True):
-            parameter.grad, first, second = (row.view_as(parameter) for row in piece)
-            self._adam.state[parameter] = {"step": block.new_zeros(()), "exp_avg": first, "exp_avg_sq": second}
+        for parameter, part, piece in zip(self._parameters.values(), parts, block.split(sizes, dim=1), strict=True):
+            part.grad, first, second = (row.view_as(part) for row in piece)
+            parameter.grad = placed_like(part.grad, parameter)
+            self._adam.state[part] = {"step": block.new_zeros(()), "exp_avg": first, "exp_avg_sq": second}
 
     def discard(self) -> None:
         """Set the accumulated gradient to zero."""
@@ -48,19 +55,22 @@ class Optimizer:
 
     def update(self, lr: float) -> float:
         """Apply the accumulated gradient unless it is not finite. Returns its norm before clipping."""
-        norm = nn.utils.clip_grad_norm_(self._parameters.values(), self._max_grad_norm, foreach=True).item()
+        # A product, because a CPU adds it up far more exactly than a norm of this length.
+        squares = torch.stack([piece @ piece for piece in self._gradient.split(NORM_PIECE[self._gradient.device.type])])
+        norm = math.sqrt(self._ranks.sum(squares.double().sum()).item())
         if math.isfinite(norm):
+            if norm > self._max_grad_norm:
+                self._gradient *= self._max_grad_norm / (norm + 1e-6)
             for group in self._adam.param_groups:
                 group["lr"] = lr
             self._adam.step()
         return norm
 
-    def state(self, with_parameters: bool = False) -> dict[str, Tensor]:
-        """Keyed by "parameter/moment", so that it does not depend on how parameters are grouped."""
-        states = {name: self._adam.state[parameter] for name, parameter in self._parameters.items()}
-        moments = {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
-        return moments | {name: parameter.detach() for name, parameter in self._parameters.items() if with_parameters}
-
-    def restore(self, tensors: dict[str, Tensor], with_parameters: bool = False) -> None:
-        for key, tensor in self.state(with_parameters).items():
-            tensor.copy_(tensors[key])
+    def state(self, with_parameters: bool) -> dict[str, Tensor]:
+        """Keyed by "parameter/moment", so that it depends neither on the parameters' groups nor on the ranks."""
+        state: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            for key, tensor in self._adam.state[self.parts[name]].items():
+                state[f"{name}/{key}"] = tensor if key == "step" else placed_like(tensor, parameter)
+            state |= {name: parameter.detach()} if with_parameters else {}
+        return state

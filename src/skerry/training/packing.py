@@ -13,6 +13,7 @@ from skerry.algorithms.batch import Batch
 from skerry.models.forest import Forest, Ints, shared_lengths, tree_order
 from skerry.models.policy import Packed, Policy
 from skerry.records import Episode
+from skerry.training.ranks import ALONE, Ranks
 
 DEFAULT_ROOM = {"cpu": 896, "cuda": 8192}
 
@@ -35,10 +36,13 @@ class Strand:
 @dataclass(frozen=True)
 class MicroBatch:
     packed: Packed
-    tokens: Tensor  # each term's number in the batch
+    tokens: Tensor  # each term's number in the batch. A filler has none, and its one term counts for nothing
 
 
-def pack(batch: Batch, episodes: Iterable[int], policy: Policy, budget: int | None) -> list[MicroBatch]:
+def pack(
+    batch: Batch, episodes: Iterable[int], policy: Policy, budget: int | None, ranks: Ranks = ALONE
+) -> list[MicroBatch]:
+    """This rank's micro-batches. Every rank gets equally many, since the ranks go through each layer together."""
     strands = [
         strand
         for index in episodes
@@ -56,10 +60,15 @@ def pack(batch: Batch, episodes: Iterable[int], policy: Policy, budget: int | No
             # Activations are most of LoRA's memory, and a cut costs it only the prefix that is computed again.
             room = min(room, max(room // 2, longest))
         budget = longest + max(room, longest // 2)
-    cuts = _cuts(sequences, budget) if policy.shares else range(len(strands) + 1)
-    micro_batches = [_micro_batch(strands[start:stop], policy) for start, stop in pairwise(cuts)]
+    cuts = _cuts(sequences, budget, ranks.count) if policy.shares else range(len(strands) + 1)
     # Largest first: the others then fit in the blocks that it frees, and running out of memory shows at once.
-    return sorted(micro_batches, key=lambda micro: -micro.packed.forest.offsets[-1])
+    # It also sets micro-batches of like size side by side.
+    runs = sorted(pairwise(cuts), key=lambda run: -Forest(sequences[run[0] : run[1]]).offsets[-1])
+    own = [_micro_batch(strands[start:stop], policy) for start, stop in runs[ranks.index :: ranks.count]]
+    if len(own) * ranks.count < len(runs):
+        zero = np.zeros(1, np.int64)
+        own.append(MicroBatch(Packed(Forest([zero]), zero, zero, {}), policy.tensor(zero[:0])))
+    return own
 
 
 def _strands(episode: Episode, first_token: int, rope_switch: int | None) -> Iterator[Strand]:
@@ -76,8 +85,8 @@ def _strands(episode: Episode, first_token: int, rope_switch: int | None) -> Ite
                 yield Strand(ids, trained[part], tokens[part], episode)
 
 
-def _cuts(sequences: Sequence[Ints], budget: int) -> list[int]:
-    """As few runs of neighbours as the budget allows, and as even as can be, which lowers the peak of memory."""
+def _cuts(sequences: Sequence[Ints], budget: int, ranks: int) -> list[int]:
+    """Runs of neighbours for as few rounds as the budget allows. They are even, for memory's sake and the ranks'."""
     shared = shared_lengths(sequences)
 
     def greedy(limit: int) -> list[int]:
@@ -89,8 +98,8 @@ def _cuts(sequences: Sequence[Ints], budget: int) -> list[int]:
                 used = len(sequences[index])
         return [*cuts, len(sequences)]
 
-    fewest = len(greedy(budget))
-    return greedy(bisect.bisect_left(range(budget), True, key=lambda limit: len(greedy(limit)) <= fewest))
+    rounds = -(-(len(greedy(budget)) - 1) // ranks)
+    return greedy(bisect.bisect_left(range(budget), True, key=lambda limit: len(greedy(limit)) - 1 <= rounds * ranks))
 
 
 def _micro_batch(strands: Sequence[Strand], policy: Policy) -> MicroBatch:

@@ -1,14 +1,15 @@
 """One training step: score, estimate, pack, take the loss, update."""
 
 import math
+import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+import torch.distributed.checkpoint as distributed_checkpoint
 from torch import Tensor
 
 from skerry.algorithms import losses
@@ -16,13 +17,15 @@ from skerry.algorithms.algorithm import Algorithm
 from skerry.algorithms.batch import Batch
 from skerry.algorithms.estimators import Floats
 from skerry.config import OptimizerConfig, TrainerConfig
+from skerry.errors import RunError
 from skerry.models.policy import Packed, Policy, Scores
+from skerry.training.export import Chat
 from skerry.training.models import Models, Specs
 from skerry.training.objectives import CriticObjective, Objective, PolicyObjective, Update
 from skerry.training.optimizer import Optimizer
+from skerry.training.outlet import Outlet
 from skerry.training.packing import pack
-
-OPTIMIZER_FILE, CRITIC_FILE = "optimizer.safetensors", "critic.safetensors"
+from skerry.training.ranks import ALONE, Ranks
 
 
 class Trainer:
@@ -35,17 +38,17 @@ class Trainer:
         temperature: float,
         value_clip: float,
         checkpoint: Path | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self._budget, self._algorithm = config.micro_batch_tokens, algorithm
+        self._budget, self._algorithm, self._ranks = config.micro_batch_tokens, algorithm, ranks
         self._temperature, self._value_clip = temperature, value_clip
-        self.models = Models(specs, config, algorithm.needs_reference, checkpoint)
+        self.models = Models(specs, config, algorithm.needs_reference, checkpoint, ranks)
         self.policy, self._critic = self.models.policy, self.models.critic
-        self._optimizer = Optimizer(self.policy.model, optimizer)
-        self._critic_optimizer = Optimizer(self._critic, optimizer) if self._critic else None
+        self._optimizer = Optimizer(self.policy.model, optimizer, ranks)
+        self._critic_optimizer = Optimizer(self._critic, optimizer, ranks) if self._critic else None
+        self._outlet = Outlet(self.policy, ranks)
         if checkpoint:
-            self._optimizer.restore(load_file(checkpoint / OPTIMIZER_FILE))
-            if self._critic_optimizer:
-                self._critic_optimizer.restore(load_file(checkpoint / CRITIC_FILE), with_parameters=True)
+            self._transfer(distributed_checkpoint.load, checkpoint)
         self._between_steps = True
         self._check: Callable[[], None] = lambda: None
 
@@ -62,49 +65,72 @@ class Trainer:
         advantages, returns = self._algorithm.advantages(batch, _floats(kl), _floats(values))
         report: dict[str, Any] = {}
         if self._critic and self._critic_optimizer and values is not None:
-            updates = [pack(batch, update, self._critic.body, self._budget) for update in batch.updates]
+            updates = [self._pack(batch, update, self._critic.body) for update in batch.updates]
             critique = CriticObjective(self._critic, values, self._column(returns), self._value_clip)
             report["critic"] = self._descend(self._critic_optimizer, critique, updates, weights, critic_lr)
             if len(returns) and returns.min() < returns.max():
                 report["critic"]["explained_variance"] = 1 - np.var(returns - _floats(values)) / np.var(returns)
         skips = self._algorithm.skips_zero_advantage
         is_live = [lr is not None and (not skips or advantages[span].any()) for span in batch.spans]
-        updates = [pack(batch, filter(is_live.__getitem__, u), self.policy, self._budget) for u in batch.updates]
+        updates = [self._pack(batch, filter(is_live.__getitem__, u), self.policy) for u in batch.updates]
         if "old_logprobs" not in columns:
             columns["old_logprobs"] = self._fill(batch, [*filter(None, updates)][1:], self._logprobs(self.policy))
         objective = PolicyObjective(
-            self._algorithm, batch, columns | {"advantages": self._column(advantages)}, self._score
+            self._algorithm, batch, columns | {"advantages": self._column(advantages)}, self._score, self._ranks
         )
         report |= self._descend(self._optimizer, objective, updates, weights, lr or 0.0)
         self._between_steps = True
-        forests = [micro.packed.forest for update in updates for micro in update]
-        return report | {
-            "packed_tokens": sum(int(forest.offsets[-1]) for forest in forests),
-            "unpacked_tokens": sum(len(ids) for forest in forests for ids in forest.sequences),
-        }
+        forests = [micro.packed.forest for update in updates for micro in update if len(micro.tokens)]
+        packed = sum(int(forest.offsets[-1]) for forest in forests)
+        unpacked = sum(len(ids) for forest in forests for ids in forest.sequences)
+        if self._ranks.mesh:
+            torch.cuda.empty_cache()  # an engine in another process may share the GPU
+        return report | self._pooled({"packed_tokens": packed, "unpacked_tokens": unpacked})
 
     def logprob(self, batch: Batch) -> float:
         """Of all the batch's tokens, under the policy."""
         return self._scores(batch, self.policy, self._logprobs(self.policy)).double().sum().item()
 
     def weights(self, frozen_too: bool = False) -> list[tuple[str, Tensor]]:
+        """The trainer's own tensors, for an engine in the same process."""
         return list(self.policy.weights(frozen_too))
+
+    def outlet(self, method: str, *args: Any) -> Any:
+        return getattr(self._outlet, method)(*args)
 
     def is_between_steps(self) -> bool:
         """False if a step failed after it had begun to change the weights."""
         return self._between_steps
 
-    def export(self, folder: Path, tokenizer: Any, template_kwargs: dict[str, Any], precision: str) -> None:
-        self.models.export(folder, tokenizer, template_kwargs, precision)
+    def export(self, folder: Path, chat: Chat, precision: str) -> None:
+        self.models.export(folder, chat, precision)
 
-    def save_policy(self, folder: Path, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
-        self.models.save(folder, tokenizer, template_kwargs)
+    def save_policy(self, folder: Path, chat: Chat | None = None, precision: str = "fp32") -> None:
+        self.models.save(folder, chat, precision)
 
-    def save(self, folder: Path, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
-        self.save_policy(folder, tokenizer, template_kwargs)
-        save_file(self._optimizer.state(), folder / OPTIMIZER_FILE)
+    def save(self, folder: Path, chat: Chat) -> None:
+        self.save_policy(folder, chat)
+        self._transfer(distributed_checkpoint.save, folder)
+
+    def _transfer(self, direction: Callable[..., Any], folder: Path) -> None:
+        """The state that the policy's own files lack. An adapter is small, and is read back from here."""
+        state = {"policy": self._optimizer.state(with_parameters=bool(self.policy.adapter))}
         if self._critic_optimizer:
-            save_file(self._critic_optimizer.state(with_parameters=True), folder / CRITIC_FILE)
+            state["critic"] = self._critic_optimizer.state(with_parameters=True)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # that one process is not distributed
+                direction(state, checkpoint_id=folder, no_dist=not self._ranks.mesh)
+        except distributed_checkpoint.CheckpointException as error:  # which is no `Exception`
+            raise RunError(f"{folder}: {next(iter(error.failures.values()))[0]}") from None
+
+    def _pack(self, batch: Batch, episodes: Iterable[int], model: Policy) -> Update:
+        return pack(batch, episodes, model, self._budget, self._ranks)
+
+    def _pooled(self, figures: dict[str, Any]) -> dict[str, Any]:
+        total: Counter[str] = Counter()
+        for each in self._ranks.gather(figures):
+            total.update(each)
+        return dict(total)
 
     def _score_ahead(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
         """The log-probs that no update changes, and each token's KL penalty."""
@@ -132,6 +158,9 @@ class Trainer:
             parts: Counter[str] = Counter()
             for micro in update:
                 self._may_stop()
+                if not len(micro.tokens):
+                    (objective.output(micro.packed) * 0).sum().backward()
+                    continue
                 each, diagnostics = objective(micro)
                 loss = (each * weights[micro.tokens]).sum()
                 loss.backward()
@@ -140,8 +169,9 @@ class Trainer:
                 parts.update(figures | {"loss": loss.detach().double(), "tokens": len(each)})
             self._between_steps = False
             if math.isfinite(norm := optimizer.update(lr)):
-                totals.append(float(parts.pop("loss")))
-                sums.update({name: float(value) for name, value in parts.items()})
+                pooled = self._pooled({name: float(value) for name, value in parts.items()})
+                totals.append(pooled.pop("loss"))
+                sums.update(pooled)
                 norms.append(norm)
         skipped = len(updates) - len(norms)
         return {"lr": lr, "losses": totals, "grad_norms": norms, "skipped_updates": skipped, "token_sums": dict(sums)}
@@ -155,15 +185,15 @@ class Trainer:
 
     def _scores(self, batch: Batch, model: Policy, score: Callable[[Packed], Tensor]) -> Tensor:
         """A number for every token. It is packed as for training, so that equal weights give equal bits."""
-        return self._fill(batch, [pack(batch, update, model, self._budget) for update in batch.updates], score)
+        return self._fill(batch, [self._pack(batch, update, model) for update in batch.updates], score)
 
     @torch.no_grad()
     def _fill(self, batch: Batch, updates: Sequence[Update], score: Callable[[Packed], Tensor]) -> Tensor:
         column = self._column(np.zeros(len(batch.weights)))
         for micro in (micro for update in updates for micro in update):
             self._may_stop()
-            column[micro.tokens] = score(micro.packed)
-        return column
+            column[micro.tokens] = score(micro.packed)[: len(micro.tokens)]
+        return self._ranks.sum(column)
 
     def _column(self, values: Floats) -> Tensor:
         return self.policy.tensor(values).float()

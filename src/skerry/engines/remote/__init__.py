@@ -1,0 +1,1 @@
+"""Stock vLLM and SGLang servers, behind the engine protocol."""

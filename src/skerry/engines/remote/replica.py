@@ -1,0 +1,110 @@
+"""One server, and what it is known to hold."""
+
+import asyncio
+import contextlib
+import statistics
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from skerry.engines.protocol import Sampling
+from skerry.engines.remote.server import Piece, Server, ServerError
+
+T = TypeVar("T")
+POLL_SECONDS = 0.05
+HEALTH_SECONDS = 30
+FAR = 0.25  # a mean gap in log-probs that rounding does not explain
+MOVED = 0.01  # a change in the trainer's that a server in bf16 must show too
+
+
+@dataclass(frozen=True)
+class Release:
+    """One version of the policy, ready for servers to take."""
+
+    label: str
+    version: int
+    model: str | None = None
+    adapter: str | None = None
+    send: Callable[[Server, bool], Awaitable[None]] | None = None  # in place of a path; told if the server is new
+    probe: tuple[list[int], list[float]] | None = None  # some tokens, and their log-probs by the trainer
+
+
+class Replica:
+    def __init__(self, server: Server, temperature: float) -> None:
+        self.server, self._temperature = server, temperature
+        self.release: Release | None = None  # None while it is down
+        self.capacity = 0
+        self.calls: set[asyncio.Task[Piece]] = set()
+        self._last_change: tuple[list[float], list[float]] | None = None  # its probe then, and the trainer's
+
+    async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Piece:
+        call = asyncio.create_task(self.server.generate(context, sampling, seed))
+        self.calls.add(call)
+        try:
+            await asyncio.wait([call])
+            if call.cancelled():
+                raise ServerError("it went down")
+            return call.result()
+        finally:
+            self.calls.discard(call)
+            call.cancel()
+
+    def mark_down(self) -> None:
+        self.release = self._last_change = None
+        for call in self.calls:
+            call.cancel()
+
+    async def check(self, release: Release) -> None:
+        if await within(HEALTH_SECONDS, self.server.label()) != release.label:
+            raise ServerError("it has restarted, or another run is using it")
+
+    async def take(self, release: Release) -> None:
+        """Its running requests return what they have, so that no token is of two versions."""
+        server, is_new = self.server, self.release is None
+        if is_new:
+            before, server.adapter = server.adapter, None
+            self.capacity = await within(HEALTH_SECONDS, server.connect(self._temperature))
+            server.adapter = before
+        await server.abort()
+        while self.calls:  # one may have been on its way
+            if (await asyncio.wait(self.calls, timeout=POLL_SECONDS))[1]:
+                await server.abort()
+            await asyncio.sleep(0)
+        if server.adapter:
+            with contextlib.suppress(ServerError):  # a restart has unloaded it already
+                await server.unload_adapter(server.adapter)
+            server.adapter = None
+        if release.send:
+            await release.send(server, is_new)
+        if release.model:
+            await server.load_model(release.model)
+        if release.adapter:
+            await server.load_adapter(release.label, release.adapter)
+            server.adapter = release.label
+        while not await server.clear_cache():
+            await asyncio.sleep(POLL_SECONDS)
+        if release.probe:
+            self._verify(await server.logprobs(release.probe[0]), release.probe[1])
+        await server.set_label(release.label)
+        self.release = release
+
+    def _verify(self, found: list[float], expected: list[float]) -> None:
+        """An update is too small to tell from rounding, so a server must also change when the trainer has."""
+        if not (gap := _gap(found, expected)) <= FAR:
+            cause = f"its log-probs are {gap:.2f} from the trainer's. Does it serve another model?"
+            raise ServerError(f"it does not have the trainer's weights: {cause}", is_refusal=True)
+        if not self._last_change or found != self._last_change[0]:
+            self._last_change = found, expected
+        elif _gap(expected, self._last_change[1]) > MOVED:
+            raise ServerError("it reported a load, but still has the earlier weights.", is_refusal=True)
+
+
+def _gap(first: list[float], second: list[float]) -> float:
+    return statistics.fmean(abs(a - b) for a, b in zip(first, second, strict=True))
+
+
+async def within(seconds: float, work: Awaitable[T]) -> T:
+    try:
+        return await asyncio.wait_for(work, seconds)
+    except TimeoutError:
+        raise ServerError(f"it gave no answer in {seconds:g} s") from None

@@ -1,0 +1,98 @@
+"""What Skerry needs of a server. Each kind spells it in its own HTTP calls."""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from skerry.engines.protocol import Sampling
+
+
+class ServerError(Exception):
+    """`is_refusal` if the server is there and will not do it, so that trying again is of no use."""
+
+    def __init__(self, message: str, is_refusal: bool = False) -> None:
+        super().__init__(message)
+        self.is_refusal = is_refusal
+
+
+class Piece(NamedTuple):
+    """What one call sampled."""
+
+    ids: list[int]
+    logprobs: list[float]
+    was_aborted: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a server that Skerry starts is told."""
+
+    model: str
+    dtype: str
+    port: int
+    context_tokens: int | None
+    lora_rank: int | None
+    gpus: int
+    shares_gpu: bool
+    by_nccl: bool
+
+
+class Server(ABC):
+    def __init__(self, url: str, client: aiohttp.ClientSession) -> None:
+        self.url, self._client = url.rstrip("/"), client
+        self.adapter: str | None = None  # that requests name
+
+    @staticmethod
+    @abstractmethod
+    def command(launch: Launch) -> tuple[list[str], dict[str, str]]:
+        """Python's arguments, and environment variables."""
+
+    @abstractmethod
+    async def connect(self, temperature: float) -> int:
+        """Check its settings. Returns the most tokens in a prompt and its reply."""
+
+    @abstractmethod
+    async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Piece:
+        """Every sampling field is sent, so that no default of the server's or the model's applies."""
+
+    @abstractmethod
+    async def logprobs(self, ids: list[int]) -> list[float]:
+        """Of each token after the first."""
+
+    @abstractmethod
+    async def abort(self) -> None:
+        """Make each running request return what it has."""
+
+    @abstractmethod
+    async def load_model(self, path: str) -> None: ...
+
+    @abstractmethod
+    async def load_adapter(self, name: str, path: str) -> None: ...
+
+    @abstractmethod
+    async def unload_adapter(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def clear_cache(self) -> bool:
+        """False if requests still hold some of it."""
+
+    @abstractmethod
+    async def label(self) -> str:
+        """It is lost when the server restarts, and so shows that the weights are too."""
+
+    async def set_label(self, label: str) -> None:
+        await self.ask("/update_weight_version", {"new_version": label})
+
+    async def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """POST, or without a body GET."""
+        try:
+            async with self._client.request("GET" if body is None else "POST", self.url + path, json=body) as response:
+                text = await response.text(errors="replace")
+                if response.status != 200:
+                    raise ServerError(f"{path} answered {response.status}: {text:.300}", response.status < 500)
+                return json.loads(text) if response.content_type == "application/json" else text
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise ServerError(f"{path}: {str(error) or type(error).__name__}") from None

@@ -1,0 +1,80 @@
+"""vLLM's OpenAI-style server, in development mode: that is what serves its calls for weights and the cache."""
+
+import json
+from typing import Any
+
+from skerry.engines.protocol import Sampling
+from skerry.engines.remote.server import Launch, Piece, Server, ServerError
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that it accepts
+
+
+class Vllm(Server):
+    @staticmethod
+    def command(launch: Launch) -> tuple[list[str], dict[str, str]]:
+        flags = [
+            *("-m", "vllm.entrypoints.openai.api_server", f"--model={launch.model}", f"--dtype={launch.dtype}"),
+            *("--host=127.0.0.1", f"--port={launch.port}", f"--max-model-len={launch.context_tokens or -1}"),
+            *("--logprobs-mode=processed_logprobs", "--generation-config=vllm", "--disable-uvicorn-access-log"),
+            f"--tensor-parallel-size={launch.gpus}" if launch.gpus else "--enforce-eager",
+        ]
+        flags += ["--gpu-memory-utilization=0.3"] if launch.shares_gpu else []
+        flags += [f"--weight-transfer-config={json.dumps({'backend': 'nccl'})}"] if launch.by_nccl else []
+        if rank := launch.lora_rank:
+            flags += ["--enable-lora", f"--max-lora-rank={next((r for r in LORA_RANKS if r >= rank), rank)}"]
+        on = ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_NO_USAGE_STATS")
+        return flags, dict.fromkeys(on, "1") | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_KVCACHE_SPACE": "2"}
+
+    async def connect(self, temperature: float) -> int:
+        models = (await self.ask("/v1/models"))["data"]
+        base = next(model for model in models if not model.get("parent"))
+        self._model = base["id"]
+        try:
+            await self.label()
+        except ServerError as error:
+            advice = " Start it with VLLM_SERVER_DEV_MODE=1." if error.is_refusal else ""
+            raise ServerError(f"{error}{advice}", error.is_refusal) from None
+        # After processing, the one token that top-k 1 leaves has a log-prob of 0. Unprocessed, few would.
+        if temperature != 1 and min((await self.generate([1], Sampling(4, top_k=1), 0)).logprobs) < 0:
+            advice = "Start it with --logprobs-mode processed_logprobs."
+            raise ServerError(f"its log-probs ignore the temperature. {advice}", is_refusal=True)
+        return int(base["max_model_len"])
+
+    async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Piece:
+        choice = await self._complete(
+            context,
+            **dict(max_tokens=sampling.max_new_tokens, min_tokens=0, n=1, seed=seed, watermarking=False),
+            **dict(temperature=sampling.temperature, top_k=sampling.top_k or 0, top_p=sampling.top_p, min_p=0.0),
+            **dict(repetition_penalty=sampling.repetition_penalty, presence_penalty=0.0, frequency_penalty=0.0),
+            **dict(stop=sampling.stop, stop_token_ids=sorted(sampling.stop_ids), ignore_eos=True),
+            **dict(skip_special_tokens=False, return_token_ids=True, return_tokens_as_token_ids=True, logprobs=0),
+        )
+        logprobs = (choice["logprobs"] or {}).get("token_logprobs", [])
+        return Piece(choice["token_ids"] or [], logprobs, choice["finish_reason"] == "abort")
+
+    async def logprobs(self, ids: list[int]) -> list[float]:
+        places = (await self._complete(ids, max_tokens=1, prompt_logprobs=0))["prompt_logprobs"]
+        return [place[str(token)]["logprob"] for place, token in zip(places[1:], ids[1:], strict=True)]
+
+    async def abort(self) -> None:
+        await self.ask("/abort_requests", {})
+
+    async def load_model(self, path: str) -> None:
+        await self.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+
+    async def load_adapter(self, name: str, path: str) -> None:
+        await self.ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "load_inplace": True})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.ask("/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def clear_cache(self) -> bool:
+        return (await self.ask("/reset_prefix_cache", {}))["success"]
+
+    async def label(self) -> str:
+        await self.ask("/health")
+        return (await self.ask("/weight_info"))["weight_version"]
+
+    async def _complete(self, ids: list[int], **fields: Any) -> Any:
+        body = {"model": self.adapter or self._model, "prompt": ids, "add_special_tokens": False, **fields}
+        return (await self.ask("/v1/completions", body))["choices"][0]

@@ -1,0 +1,69 @@
+"""What engines get from the trainer. On several ranks all are asked together, and the first one's answer counts."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from skerry.models.forest import Forest
+from skerry.models.policy import Packed, Policy
+from skerry.training import export
+from skerry.training.ranks import Ranks, whole
+
+PART_BYTES = 2**26
+
+
+class Outlet:
+    def __init__(self, policy: Policy, ranks: Ranks) -> None:
+        self._policy, self._ranks = policy, ranks
+        self._senders: dict[str, Any] = {}
+
+    def part(self, start: int) -> list[tuple[str, Tensor]]:
+        """Some of the trained tensors, from the one at `start` on."""
+        found, size = [], 0
+        for name, tensor in list(self._policy.weights())[start:]:
+            found.append((name, whole(tensor).to("cpu", copy=True)))
+            if (size := size + 4 * tensor.numel()) >= PART_BYTES:
+                break
+        return found
+
+    @torch.no_grad()
+    def logprobs(self, ids: list[int]) -> list[float]:
+        """Of each token after the first."""
+        tokens = np.array(ids)
+        return self._policy(Packed(Forest([tokens[:-1]]), np.arange(len(ids) - 1), tokens[1:], {}), 1.0)[0].tolist()
+
+    def send(self, url: str, precision: str, workers: int, reconnect: bool, seconds: float) -> None:
+        """To a vLLM server, by vLLM's own NCCL transfer."""
+        from vllm.distributed import weight_transfer as transfer
+        from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+        from vllm.utils.network_utils import get_ip, get_open_port
+
+        model, device = self._policy.model, self._policy.device
+
+        class Source(transfer.WeightSource):
+            def __init__(self) -> None:
+                self._listed = [transfer.ParamMeta(name, t.dtype, tuple(t.shape)) for name, t in self]
+
+            def metadata(self) -> list[Any]:
+                return self._listed
+
+            def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+                for part in export.parts(model, PART_BYTES):
+                    tensors = revert_weight_conversion(model, dict(export.gathered(model, part, precision)))
+                    yield from ((name, tensor.to(device)) for name, tensor in tensors.items())
+
+        if reconnect or url not in self._senders:
+            if stale := self._senders.pop(url, None):
+                stale.shutdown()
+            address = "127.0.0.1" if urlsplit(url).hostname in ("127.0.0.1", "localhost") else get_ip()
+            meeting = NCCLTrainerInitInfo(address, get_open_port(), 1 + workers, rank=self._ranks.index)
+            client = transfer.HTTPVLLMWeightSyncClient(url, seconds)
+            self._senders[url] = transfer.WeightTransferTrainerFactory.trainer_init(
+                meeting, client=client, source=Source()
+            )
+        self._senders[url].send_weights()
