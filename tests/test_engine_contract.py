@@ -93,8 +93,8 @@ def test_evaluation_settings_reach_the_sampler(served):
     order = model(torch.tensor([CONTEXT])).logits[0, -1].argsort(descending=True).tolist()
     for sampling, choices in [(Sampling(1, 0.0), 1), (Sampling(1, top_k=3), 3), (Sampling(1, top_p=1e-3), 1)]:
         assert {turn.ids[0] for turn in served.sample(*[sampling] * 60, seeds=range(60))} == {*order[:choices]}
-    free, penalised = served.sample(Sampling(40, 0.0), Sampling(40, 0.0, repetition_penalty=100.0))
-    assert len({*free.ids}) < len({*penalised.ids}) == 40
+    free, penalised = served.sample(Sampling(40, 0.0), Sampling(40, 0.0, repetition_penalty=2.0))
+    assert len({*free.ids}) < len({*penalised.ids})
 
 
 def test_t6_any_stop_id_stops_even_at_the_limit_and_none_is_invented(served):

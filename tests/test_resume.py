@@ -92,7 +92,7 @@ def test_finished_groups_that_wait_in_a_checkpoint_are_trained_without_being_pla
 
 
 def test_c5_the_old_checkpoint_survives_a_disk_that_fills_during_the_next(project, monkeypatch):
-    def fill_up(*_):
+    def fill_up(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     project = changed(project, checkpoint={"every": 1, "keep": 1})

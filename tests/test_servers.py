@@ -20,6 +20,7 @@ from skerry.engines.remote.sglang import Sglang
 from skerry.engines.remote.vllm import Vllm
 
 GAP = "train/train_rollout_logprob_abs_diff"
+KEY = "the-key"
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,8 @@ def servable(tmp_path_factory):
 
 
 @pytest.fixture
-def project(project, servable):
+def project(project, servable, monkeypatch):
+    monkeypatch.setenv("SKERRY_ENGINE_KEY", KEY)
     return changed(project, model=servable, agent={"reward": low_share}, debug=True, rollout={"temperature": 0.7})
 
 
@@ -37,7 +39,7 @@ class Running:
 
     def __init__(self, settings, model):
         port, self.kind = launch.free_port(), {"vllm": Vllm, "sglang": Sglang}[settings["backend"]]
-        flags, variables = self.kind.command(Launch(model, "float32", port, 512, None, 0, False, False))
+        flags, variables = self.kind.command(Launch(model, "float32", port, 512, None, [], False, "folder", KEY))
         self.url, self._variables = f"http://127.0.0.1:{port}", launch.environment(variables, [])
         self._command = [settings["python"], *flags, *settings["args"]]
         self.start()
@@ -84,7 +86,9 @@ def calls(pair, monkeypatch):
     return sent
 
 
-def test_lora_trains_on_a_server_that_skerry_starts_and_stops(project, server_settings):
+def test_lora_trains_on_a_server_that_skerry_starts_and_stops(project, server_settings, request):
+    if request.config.getoption("server").startswith("sglang="):
+        pytest.skip("SGLang's adapters need a GPU")
     before = set(psutil.Process().children(recursive=True))
     run = train(project, steps=3, engine=server_settings, lora={"rank": 8}, optimizer={"lr": 1e-2})
     assert max(column(run, GAP)) < (0.05 if server_settings["backend"] == "vllm" else 1e-3)  # its adapters are 16-bit
@@ -121,9 +125,18 @@ def test_a_server_that_only_says_that_it_has_loaded_stops_the_run(project, pair,
         await (load(self, path) if len(loads) == 1 else asyncio.sleep(0))
 
     monkeypatch.setattr(pair[0].kind, "load_model", only_once)
+    monkeypatch.setattr("skerry.engines.remote.replica.EXACT", 0)  # as in bf16, where so small a gap is rounding
     with pytest.raises(skerry.RunError, match="still has the earlier weights"):
         train(project, steps=9, engine=on(pair[:1], server_settings), optimizer={"lr": 3e-5})
     assert skerry.audit(project["output"])["balanced"]
+
+
+def test_a_server_with_another_base_model_is_refused(project, pair, server_settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(pair[0].kind, "load_adapter", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(pair[0].kind, "adapter", property(lambda _: None, lambda *_: None), raising=False)
+    other = tiny.save(tmp_path / "other", seed=9, **tiny.SERVABLE)
+    with pytest.raises(skerry.RunError, match="does not have the trainer's weights"):
+        train(project, model=other, engine=on(pair[:1], server_settings), lora={"rank": 2})
 
 
 def test_an_evaluation_loads_its_model_into_a_running_server(project, pair, server_settings, tmp_path):

@@ -28,7 +28,7 @@ class Weights:
 
     async def save(self, folder: Path, precision: str) -> None:
         """The model, or with LoRA its adapter."""
-        await self._trainer.call("save_policy", folder, None, precision)
+        await self._trainer.call("outlet", "save", folder, precision)
 
     async def send(self, url: str, *how: Any) -> None:
         await self._trainer.call("outlet", "send", url, *how)

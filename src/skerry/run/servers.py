@@ -3,6 +3,8 @@
 import asyncio
 import importlib.util
 import os
+import secrets
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,83 +21,82 @@ from skerry.engines.remote.replica import Release, Replica
 from skerry.engines.remote.server import Launch
 from skerry.engines.remote.sglang import Sglang
 from skerry.engines.remote.vllm import Vllm
+from skerry.engines.weights import Weights
 from skerry.errors import UsageError
 from skerry.models import loading, lora
 from skerry.records import derive_seed
 from skerry.run.engines import Stage, spare_gpus
+from skerry.runtime.hosts import ThreadHost
+from skerry.training.outlet import Untrained
+
+KINDS: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
 
 
 async def start_remote(
     config: Config, spec: loading.ModelSpec, tokenizer: Any, is_trained: bool, stage: Stage
 ) -> Engine:
     """If `is_trained`, it serves nothing until the first `load`."""
-    settings, stack = config.engine, stage.stack
-    _check_remote(config, spec, is_trained)
-    if is_trained:
-        home = Path(config.output or "", "engine")
-        home.mkdir(exist_ok=True)
-    else:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    settings, stack, kind = config.engine, stage.stack, KINDS[config.engine.backend]
+    settings = settings if is_trained else settings.model_copy(update={"transfer": "folder"})
+    _check(config, spec)
+    home = (
+        Path(config.output or "", "engine") if is_trained else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    )
+    home.mkdir(exist_ok=True)
     # A folder of the user's may serve several runs.
-    own = Path(settings.folder, f"run-{derive_seed(config.output):x}") if settings.folder else home
+    own = Path(settings.folder, f"run-{derive_seed(str(home)):x}") if settings.folder else home
     releases = Releases(settings, own, spec.precision, bool(spec.lora), tokenizer)
     stack.callback(releases.prune, everything=True)
-    key = os.getenv("SKERRY_ENGINE_KEY")
-    client = await stack.enter_async_context(
-        aiohttp.ClientSession(
-            # A server closes an idle connection after 5 s, and a request that met that would fail.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-            timeout=aiohttp.ClientTimeout(settings.timeout, sock_connect=30),
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-        )
+    key = os.getenv("SKERRY_ENGINE_KEY") or secrets.token_hex()
+    client = aiohttp.ClientSession(
+        # A server closes an idle connection after 5 s, and a request that met that would fail.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        timeout=aiohttp.ClientTimeout(settings.timeout, sock_connect=30),
+        headers={"Authorization": f"Bearer {key}"},
     )
-    kind, ports = (
-        {"vllm": Vllm, "sglang": Sglang}[settings.backend],
-        [launch.free_port() for _ in range(settings.replicas)],
-    )
-    urls = settings.urls or [f"http://127.0.0.1:{port}" for port in ports]
+    stack.push_async_callback(client.close)
+    launches = [] if settings.urls else _launches(config, spec, is_trained, key)
+    urls = settings.urls or [f"http://127.0.0.1:{job.port}" for job in launches]
     replicas = [Replica(kind(url, client), config.rollout.temperature) for url in urls]
     patience = settings.patience if settings.urls else settings.timeout
     engine = RemoteEngine(replicas, releases, tokenizer, settings.timeout, patience, stage.halt.trip, stage.notice)
-    spare = [] if spec.device == "cpu" else spare_gpus(config, spec) if is_trained else range(torch.cuda.device_count())
-    pool = settings.gpus or list(spare[: settings.replicas])
-    if spec.device != "cpu" and not settings.urls and len(pool) < settings.replicas > 1:
-        raise UsageError(f"engine.replicas = {settings.replicas}, but {len(pool)} GPUs are free of the trainer.")
-    for index, replica in enumerate([] if settings.urls else replicas):
-        each = len(pool) // settings.replicas
-        gpus = pool[index * each : (index + 1) * each] or ([] if spec.device == "cpu" else [0])
-        job = Launch(
-            *(
-                spec.name,
-                str(loading.DTYPES[spec.precision]).removeprefix("torch."),
-                ports[index],
-                spec.max_context_tokens,
-            ),
-            lora_rank=lora.rank(spec.lora) if spec.lora else None,
-            gpus=len(gpus),
-            shares_gpu=not set(gpus) <= set(spare),
-            by_nccl=settings.transfer == "nccl",
-        )
+    for index, (job, replica) in enumerate(zip(launches, replicas, strict=False)):
         flags, variables = kind.command(job)
-        how = (
-            settings.python,
-            flags + settings.args,
-            launch.environment(variables, gpus),
-            home / f"server-{index}.log",
-        )
+        command = [settings.python or sys.executable, *flags, *settings.args]
+        how = (command, launch.environment(variables, job.gpus), home / f"server-{index}.log")
         stack.push_async_callback(_cancel, asyncio.create_task(launch.keep_running(replica, *how, engine.fail)))
     stack.push_async_callback(engine.close)
-    if not is_trained:
-        model, adapter = spec.name if settings.urls else None, spec.lora.adapter if spec.lora else None
-        await engine.serve(Release(f"skerry-eval-{os.getpid()}", 0, model, adapter))
+    if not is_trained and settings.urls:
+        await engine.load(Weights(await ThreadHost.start(stage.device, Untrained, spec)), 0)
+    elif not is_trained:
+        await engine.serve(Release("skerry", 0, adapter=spec.lora.adapter if spec.lora else None))
     return engine
 
 
-def _check_remote(config: Config, spec: loading.ModelSpec, is_trained: bool) -> None:
-    settings = config.engine
+def _launches(config: Config, spec: loading.ModelSpec, is_trained: bool, key: str) -> list[Launch]:
+    settings, count = config.engine, config.engine.replicas
+    spare = spare_gpus(config, spec) if is_trained else list(range(torch.cuda.device_count()))
+    gpus = settings.gpus or ([] if spec.device == "cpu" else spare[:count] or [torch.device(spec.device).index or 0])
+    if 0 < len(gpus) < count:
+        raise UsageError(f"engine.replicas = {count}, but {len(spare)} GPUs are free of the trainer. See engine.gpus.")
+    shares = [gpus[index * len(gpus) // count : (index + 1) * len(gpus) // count] for index in range(count)]
+    if settings.transfer == "nccl" and not {*gpus} <= {*spare}:
+        raise UsageError('engine.transfer = "nccl" needs GPUs that are free of the trainer.')
+    same = dict[str, Any](
+        model=spec.name,
+        dtype=str(loading.DTYPES[spec.precision]).removeprefix("torch."),
+        context_tokens=spec.max_context_tokens,
+        lora_rank=lora.rank(spec.lora) if spec.lora else None,
+        transfer=settings.transfer if is_trained and not spec.lora else None,
+        key=key,
+    )
+    return [Launch(port=launch.free_port(), gpus=own, shares_gpu=not {*own} <= {*spare}, **same) for own in shares]
+
+
+def _check(config: Config, spec: loading.ModelSpec) -> None:
+    settings, by_nccl = config.engine, config.engine.transfer == "nccl"
     if spec.vision is not None:
         raise UsageError(f'engine.backend = "{settings.backend}" takes no images. Those need "embedded".')
-    by_nccl = is_trained and settings.transfer == "nccl"
     if by_nccl and spec.device == "cpu":
         raise UsageError('engine.transfer = "nccl" needs GPUs.')
     if (by_nccl or not (settings.urls or settings.python)) and not importlib.util.find_spec(settings.backend):

@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 
 from skerry.models import lora
 from skerry.models.loading import DTYPES, decoder_layers
+from skerry.models.policy import Policy
 from skerry.training.ranks import Ranks, whole
 
 FILE_BYTES = 2**31
@@ -45,11 +46,13 @@ class Chat:
             tokenizer.chat_template = template
 
 
-def parts(model: Any, most_bytes: int) -> list[Named]:
-    """The model's own tensors, tied ones once, in parts that split no layer: a layer's may be converted together."""
+def parts(model: Any, most_bytes: int, tied_twice: bool = False) -> list[Named]:
+    """The model's own tensors, in parts that split no layer: a layer's may be converted together."""
     layers = tuple(f"{name}." for name in decoder_layers(model))
-    distinct = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    own = ((name.replace(".base_layer", ""), tensor) for name, tensor in distinct.values() if ".lora_" not in name)
+    state = model.state_dict(keep_vars=True)
+    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
+    kept = ((name, tensor) for name, tensor in state.items() if tied_twice or first_names[id(tensor)] == name)
+    own = ((name.replace(".base_layer", ""), tensor) for name, tensor in kept if ".lora_" not in name)
     found: list[Named] = [{}]
     for _, unit in itertools.groupby(own, lambda entry: next(filter(entry[0].startswith, layers), None)):
         tensors = dict(unit)
@@ -70,14 +73,16 @@ def gathered(model: Any, part: Named, precision: str) -> Iterator[tuple[str, Ten
         yield name, value.to(DTYPES[precision]) if isinstance(tensor, torch.nn.Parameter) else value
 
 
-def save_model(model: Any, folder: Path, precision: str, ranks: Ranks) -> None:
-    """A folder that plain transformers loads."""
+def save_model(model: Any, folder: Path, precision: str, ranks: Ranks, tied_twice: bool = False) -> None:
+    """A folder that plain transformers loads. `tied_twice` serves a reader that has untied its weights."""
     share = _size(model.parameters()) // ranks.count
-    files = parts(model, FILE_BYTES if ranks.count == 1 else min(FILE_BYTES, share))
+    files = parts(model, FILE_BYTES if ranks.count == 1 else min(FILE_BYTES, share), tied_twice)
     places: dict[str, str] = {}
     for number, part in enumerate(files, 1):
         state = {name: tensor.cpu() for name, tensor in gathered(model, part, precision) if not ranks.index}
         if not ranks.index:
+            if tied_twice:
+                state |= {name: state[name].clone() for name in state.keys() & model.all_tied_weights_keys.keys()}
             # Apart, because transformers clears a folder of its other parts.
             _save_part(model, state, folder / "part")
             name = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
@@ -91,6 +96,12 @@ def save_model(model: Any, folder: Path, precision: str, ranks: Ranks) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     model.generation_config.to_json_file(folder / "generation_config.json")
     shutil.rmtree(folder / "part")
+
+
+def save_adapter(policy: Policy, folder: Path, ranks: Ranks) -> None:
+    tensors = {name: whole(tensor).cpu() for name, tensor in policy.weights()}
+    if not ranks.index:
+        lora.save(policy.adapter, tensors, folder)
 
 
 def _save_part(model: Any, state: Named, folder: Path) -> None:

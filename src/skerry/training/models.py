@@ -12,8 +12,8 @@ from skerry.models.critic import Critic
 from skerry.models.loading import ModelSpec
 from skerry.models.policy import Policy
 from skerry.models.routers import routers
-from skerry.training.export import Chat, save_model
-from skerry.training.ranks import Ranks, local, whole
+from skerry.training.export import Chat, save_adapter, save_model
+from skerry.training.ranks import Ranks, local
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,12 @@ class Models:
         finally:
             self._swap_adapters()
 
-    def save(self, folder: Path, chat: Chat | None, precision: str) -> None:
+    def save(self, folder: Path, chat: Chat | None) -> None:
         """What training changes, in a folder that peft or transformers loads."""
-        if not self.policy.adapter:
-            return self.export(folder, chat, precision)
-        tensors = {name: whole(tensor).cpu() for name, tensor in self.policy.weights()}
-        if not self._ranks.index:
-            lora.save(self.policy.adapter, tensors, folder)
+        if self.policy.adapter:
+            save_adapter(self.policy, folder, self._ranks)
+        else:
+            self.export(folder, chat, "fp32")
 
     def export(self, folder: Path, chat: Chat | None, precision: str) -> None:
         is_rounded = self.policy.adapter and self._spec.precision != "fp32" and not self._ranks.mesh

@@ -1,6 +1,8 @@
 """What engines get from the trainer. On several ranks all are asked together, and the first one's answer counts."""
 
+import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,9 +12,10 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from skerry.models.forest import Forest
+from skerry.models.loading import ModelSpec
 from skerry.models.policy import Packed, Policy
 from skerry.training import export
-from skerry.training.ranks import Ranks, whole
+from skerry.training.ranks import ALONE, Ranks, whole
 
 PART_BYTES = 2**26
 
@@ -30,6 +33,12 @@ class Outlet:
             if (size := size + 4 * tensor.numel()) >= PART_BYTES:
                 break
         return found
+
+    def save(self, folder: Path, precision: str) -> None:
+        if self._policy.adapter:
+            export.save_adapter(self._policy, folder, self._ranks)
+        else:
+            export.save_model(self._policy.model, folder, precision, self._ranks, tied_twice=True)
 
     @torch.no_grad()
     def logprobs(self, ids: list[int]) -> list[float]:
@@ -67,3 +76,13 @@ class Outlet:
                 meeting, client=client, source=Source()
             )
         self._senders[url].send_weights()
+
+
+class Untrained:
+    """Stands in for the trainer when a model is only evaluated. It stays on the CPU, since servers have the GPUs."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._outlet = Outlet(Policy(dataclasses.replace(spec, device="cpu", precision="fp32")), ALONE)
+
+    def outlet(self, method: str, *args: Any) -> Any:
+        return getattr(self._outlet, method)(*args)

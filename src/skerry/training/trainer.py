@@ -105,8 +105,8 @@ class Trainer:
     def export(self, folder: Path, chat: Chat, precision: str) -> None:
         self.models.export(folder, chat, precision)
 
-    def save_policy(self, folder: Path, chat: Chat | None = None, precision: str = "fp32") -> None:
-        self.models.save(folder, chat, precision)
+    def save_policy(self, folder: Path, chat: Chat | None = None) -> None:
+        self.models.save(folder, chat)
 
     def save(self, folder: Path, chat: Chat) -> None:
         self.save_policy(folder, chat)
@@ -121,7 +121,8 @@ class Trainer:
             with warnings.catch_warnings(action="ignore"):  # that one process is not distributed
                 direction(state, checkpoint_id=folder, no_dist=not self._ranks.mesh)
         except distributed_checkpoint.CheckpointException as error:  # which is no `Exception`
-            raise RunError(f"{folder}: {next(iter(error.failures.values()))[0]}") from None
+            cause = next(iter(error.failures.values()))[0]
+            raise RunError(f"{folder}: {cause.__context__ or cause}") from None  # a full disk is in the context
 
     def _pack(self, batch: Batch, episodes: Iterable[int], model: Policy) -> Update:
         return pack(batch, episodes, model, self._budget, self._ranks)

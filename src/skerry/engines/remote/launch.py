@@ -5,7 +5,6 @@ import os
 import re
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -31,19 +30,14 @@ def environment(defaults: dict[str, str], gpus: list[int]) -> dict[str, str]:
 
 
 async def keep_running(
-    replica: Replica,
-    python: str | None,
-    arguments: list[str],
-    variables: dict[str, str],
-    log: Path,
-    fail: Callable[[str], object],
+    replica: Replica, command: list[str], variables: dict[str, str], log: Path, fail: Callable[[str], object]
 ) -> None:
     """One that dies after it has worked is started again."""
     for _ in range(RESTARTS + 1):
         replica.capacity = 0
         host = await ProcessHost.start(_Parent)
         try:
-            ending = f"ended with code {await host.call('run', [python or sys.executable, *arguments], variables, log)}"
+            ending = f"ended with code {await host.call('run', command, variables, log)}"
         except (WorkerDied, WorkerError) as error:
             ending = f"did not run: {str(error).strip().splitlines()[-1]}"
         finally:

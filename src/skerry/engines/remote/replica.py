@@ -13,7 +13,8 @@ from skerry.engines.remote.server import Piece, Server, ServerError
 T = TypeVar("T")
 POLL_SECONDS = 0.05
 HEALTH_SECONDS = 30
-FAR = 0.25  # a mean gap in log-probs that rounding does not explain
+FAR = {16: 0.25, 32: 0.01}  # a mean gap in log-probs that rounding to that many bits does not explain
+EXACT = 1e-3  # a gap that only 32 bits on both sides give
 MOVED = 0.01  # a change in the trainer's that a server in bf16 must show too
 
 
@@ -33,7 +34,7 @@ class Replica:
     def __init__(self, server: Server, temperature: float) -> None:
         self.server, self._temperature = server, temperature
         self.release: Release | None = None  # None while it is down
-        self.capacity = 0
+        self.capacity, self._far = 0, FAR[16]
         self.calls: set[asyncio.Task[Piece]] = set()
         self._last_change: tuple[list[float], list[float]] | None = None  # its probe then, and the trainer's
 
@@ -50,7 +51,7 @@ class Replica:
             call.cancel()
 
     def mark_down(self) -> None:
-        self.release = self._last_change = None
+        self.release, self._last_change, self._far = None, None, FAR[16]
         for call in self.calls:
             call.cancel()
 
@@ -62,9 +63,7 @@ class Replica:
         """Its running requests return what they have, so that no token is of two versions."""
         server, is_new = self.server, self.release is None
         if is_new:
-            before, server.adapter = server.adapter, None
-            self.capacity = await within(HEALTH_SECONDS, server.connect(self._temperature))
-            server.adapter = before
+            self.capacity = await within(HEALTH_SECONDS, server.connect())
         await server.abort()
         while self.calls:  # one may have been on its way
             if (await asyncio.wait(self.calls, timeout=POLL_SECONDS))[1]:
@@ -85,14 +84,17 @@ class Replica:
             await asyncio.sleep(POLL_SECONDS)
         if release.probe:
             self._verify(await server.logprobs(release.probe[0]), release.probe[1])
+        if is_new and self._temperature != 1:
+            await server.check_temperature()
         await server.set_label(release.label)
         self.release = release
 
     def _verify(self, found: list[float], expected: list[float]) -> None:
         """An update is too small to tell from rounding, so a server must also change when the trainer has."""
-        if not (gap := _gap(found, expected)) <= FAR:
-            cause = f"its log-probs are {gap:.2f} from the trainer's. Does it serve another model?"
+        if not (gap := _gap(found, expected)) <= self._far:
+            cause = f"its log-probs are {gap:.2f} from the trainer's. It serves another model, or loaded only a part."
             raise ServerError(f"it does not have the trainer's weights: {cause}", is_refusal=True)
+        self._far = FAR[32] if gap < EXACT else self._far
         if not self._last_change or found != self._last_change[0]:
             self._last_change = found, expected
         elif _gap(expected, self._last_change[1]) > MOVED:

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import aiohttp
 
@@ -35,9 +35,10 @@ class Launch:
     port: int
     context_tokens: int | None
     lora_rank: int | None
-    gpus: int
+    gpus: list[int]
     shares_gpu: bool
-    by_nccl: bool
+    transfer: Literal["folder", "nccl"] | None  # how whole models will reach it, if any will
+    key: str
 
 
 class Server(ABC):
@@ -51,8 +52,12 @@ class Server(ABC):
         """Python's arguments, and environment variables."""
 
     @abstractmethod
-    async def connect(self, temperature: float) -> int:
-        """Check its settings. Returns the most tokens in a prompt and its reply."""
+    async def connect(self) -> int:
+        """Returns the most tokens in a prompt and its reply."""
+
+    @abstractmethod
+    async def check_temperature(self) -> None:
+        """Raises if its log-probs are known to be those from before the temperature."""
 
     @abstractmethod
     async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Piece:

@@ -12,7 +12,8 @@ class Sglang(Server):
         flags = [
             *("-m", "sglang.launch_server", f"--model-path={launch.model}", f"--dtype={launch.dtype}"),
             *("--host=127.0.0.1", f"--port={launch.port}", "--sampling-defaults=openai"),
-            f"--tp-size={launch.gpus}" if launch.gpus else "--device=cpu",
+            f"--admin-api-key={launch.key}",
+            f"--tp-size={len(launch.gpus)}" if launch.gpus else "--device=cpu",
         ]
         flags += [f"--context-length={launch.context_tokens}"] if launch.context_tokens else []
         flags += ["--mem-fraction-static=0.3"] if launch.shares_gpu else []
@@ -20,9 +21,17 @@ class Sglang(Server):
             flags += ["--enable-lora", f"--max-lora-rank={launch.lora_rank}", "--lora-target-modules", "all"]
         return flags, {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
 
-    async def connect(self, temperature: float) -> int:
+    async def connect(self) -> int:
         await self.ask("/ready")
         return int((await self.ask("/server_info"))["max_req_input_len"])
+
+    async def check_temperature(self) -> None:
+        # So hot, every token is about as likely as any other. Before the temperature, they would not be.
+        logprobs = (await self.generate([1], Sampling(8, temperature=1000.0), 0)).logprobs
+        if max(logprobs) - min(logprobs) > 0.5:
+            raise ServerError(
+                "its log-probs ignore the temperature. Unset SGLANG_RETURN_ORIGINAL_LOGPROB.", is_refusal=True
+            )
 
     async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Piece:
         parameters = {

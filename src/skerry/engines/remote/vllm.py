@@ -1,12 +1,16 @@
 """vLLM's OpenAI-style server, in development mode: that is what serves its calls for weights and the cache."""
 
-import json
 from typing import Any
 
 from skerry.engines.protocol import Sampling
 from skerry.engines.remote.server import Launch, Piece, Server, ServerError
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that it accepts
+# On a CPU it never reloads a tied head. Untied, the head is missing at first, and comes with the first load.
+UNTIED = [
+    '--hf-overrides={"tie_word_embeddings": false}',
+    '--model-loader-extra-config={"enable_weights_track": false}',
+]
 
 
 class Vllm(Server):
@@ -16,16 +20,22 @@ class Vllm(Server):
             *("-m", "vllm.entrypoints.openai.api_server", f"--model={launch.model}", f"--dtype={launch.dtype}"),
             *("--host=127.0.0.1", f"--port={launch.port}", f"--max-model-len={launch.context_tokens or -1}"),
             *("--logprobs-mode=processed_logprobs", "--generation-config=vllm", "--disable-uvicorn-access-log"),
-            f"--tensor-parallel-size={launch.gpus}" if launch.gpus else "--enforce-eager",
         ]
+        # On a CPU, a request with a seed crashes it if the prompt is prefilled in chunks.
+        flags += (
+            [f"--tensor-parallel-size={len(launch.gpus)}"]
+            if launch.gpus
+            else ["--enforce-eager", "--no-enable-chunked-prefill"]
+        )
+        flags += UNTIED if launch.transfer and not launch.gpus else []
         flags += ["--gpu-memory-utilization=0.3"] if launch.shares_gpu else []
-        flags += [f"--weight-transfer-config={json.dumps({'backend': 'nccl'})}"] if launch.by_nccl else []
+        flags += ['--weight-transfer-config={"backend": "nccl"}'] if launch.transfer == "nccl" else []
         if rank := launch.lora_rank:
             flags += ["--enable-lora", f"--max-lora-rank={next((r for r in LORA_RANKS if r >= rank), rank)}"]
         on = ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_NO_USAGE_STATS")
         return flags, dict.fromkeys(on, "1") | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_KVCACHE_SPACE": "2"}
 
-    async def connect(self, temperature: float) -> int:
+    async def connect(self) -> int:
         models = (await self.ask("/v1/models"))["data"]
         base = next(model for model in models if not model.get("parent"))
         self._model = base["id"]
@@ -34,11 +44,13 @@ class Vllm(Server):
         except ServerError as error:
             advice = " Start it with VLLM_SERVER_DEV_MODE=1." if error.is_refusal else ""
             raise ServerError(f"{error}{advice}", error.is_refusal) from None
+        return int(base["max_model_len"])
+
+    async def check_temperature(self) -> None:
         # After processing, the one token that top-k 1 leaves has a log-prob of 0. Unprocessed, few would.
-        if temperature != 1 and min((await self.generate([1], Sampling(4, top_k=1), 0)).logprobs) < 0:
+        if min((await self.generate([1], Sampling(4, top_k=1), 0)).logprobs) < 0:
             advice = "Start it with --logprobs-mode processed_logprobs."
             raise ServerError(f"its log-probs ignore the temperature. {advice}", is_refusal=True)
-        return int(base["max_model_len"])
 
     async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Piece:
         choice = await self._complete(
