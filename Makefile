@@ -7,7 +7,7 @@ SERVER_TESTS := tests/test_engine_contract.py tests/test_servers.py tests/test_n
 ONE_THREAD := OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint docs bench test-kills test-stress test-vllm test-sglang test-nodes demo-vllm bench-scheduler bench-gateway bench-lora bench-sft demo-seeds demo-methods
+.PHONY: demo test lint docs bench test-kills test-stress test-vllm test-sglang test-nodes test-islands demo-vllm demo-islands bench-islands bench-scheduler bench-gateway bench-lora bench-sft demo-seeds demo-methods
 
 # Flags for the command go in FLAGS, such as: make demo FLAGS="--seed 1 --output runs/second"
 demo: $(READY)
@@ -39,6 +39,15 @@ test-sglang: $(READY) $(SGLANG)
 
 test-nodes: $(READY)
 	$(BIN)/pytest tests/test_clusters.py -m nodes --nodes $(FLAGS)
+
+test-islands: $(READY)
+	$(ONE_THREAD) $(BIN)/pytest tests/test_islands.py --repeat 32 --numprocesses 3 $(FLAGS)
+
+demo-islands: $(READY)
+	$(BIN)/python benchmarks/islands.py learning $(FLAGS)
+
+bench-islands: $(READY)
+	$(BIN)/python benchmarks/islands.py link $(FLAGS)
 
 demo-vllm: $(READY) $(PEER_READY)
 	VLLM_CPU_OMP_THREADS_BIND=nobind $(BIN)/python examples/addition/demo.py --output runs/demo-vllm \

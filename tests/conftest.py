@@ -40,9 +40,16 @@ def server_settings(request, tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--server", default="sglang", help="BACKEND=PYTHON, for a real server in place of the stand-in")
+    parser.addoption("--repeat", type=int, default=1, help="run each test this many times")
     parser.addoption("--nodes", action="store_true", help="also run the test that makes network namespaces")
     parser.addoption("--kills", type=int, default=6, help="how many times test_kills.py kills a run")
     parser.addoption("--rewrite-tapes", action="store_true", help="take what the code does now as the golden tapes")
+
+
+def pytest_generate_tests(metafunc):
+    if (count := metafunc.config.getoption("repeat")) > 1:
+        metafunc.fixturenames.append("repetition")
+        metafunc.parametrize("repetition", range(count))
 
 
 def pytest_runtest_setup(item):

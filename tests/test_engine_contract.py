@@ -101,7 +101,7 @@ def test_t6_any_stop_id_stops_even_at_the_limit_and_none_is_invented(served):
     (free,) = served.sample(Sampling(6))
     assert len({*free.ids}) == 6
     for position in (2, 5):
-        (turn,) = served.sample(Sampling(6, stop_ids=frozenset({free.ids[position], tiny.EOS})))
+        (turn,) = served.sample(Sampling(6, stop_ids=frozenset({free.ids[position], min({*range(256)} - {*free.ids})})))
         assert (turn.ids, turn.finish) == (free.ids[: position + 1], "stop")
 
 

@@ -1,7 +1,6 @@
 """Real `kill -9`s. `make test-kills` makes 50 of them."""
 
 import asyncio
-import multiprocessing
 import os
 import random
 import signal
@@ -9,14 +8,10 @@ import threading
 from pathlib import Path
 
 import pytest
-from whole_runs import changed, column, low_share, train, trained_answers, weights
+from whole_runs import FORKS, changed, column, low_share, train, trained_answers, weights
 
 import skerry
 from skerry.telemetry import tape
-
-# Each run is forked from one process that has imported torch, which would otherwise be most of its life.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["skerry.api", "skerry.loop", "transformers.models.llama.modeling_llama"])
 
 
 def kill_self():

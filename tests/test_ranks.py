@@ -19,7 +19,7 @@ import skerry
 from skerry.config_engine import TrainerConfig
 from skerry.models.loading import ModelSpec, load_model
 from skerry.runtime.halt import Halt
-from skerry.training import export
+from skerry.training import codec, export
 from skerry.training.packing import pack
 from skerry.training.ranks import Ranks, whole
 from skerry.training.team import Team
@@ -179,3 +179,17 @@ def test_a_killed_rank_ends_the_job_with_the_cause_and_the_same_command_resumes(
     assert column(project["output"], "step") == [1, 2, 3]
     assert events(project["output"], "run_resumed")[0]["step"] == 1
     assert len(set(trained_answers(project["output"]))) == 6
+
+
+def test_a_sharded_island_pushes_and_applies_the_same_bits(team, model_of, tmp_path):
+    arguments = reference.trainer_arguments(model_of("qwen2_moe"))
+    team.rebuild(arguments)
+    alone, digests = Inspected(*arguments), []
+    codec.write(tmp_path / "change", {name: codec.encode(tensor / 9) for name, tensor in alone.weights()})
+    for name, trainer in {"alone": alone, "sharded": team}.items():
+        trainer.anchor("reset", None)
+        trainer.anchor("advance", tmp_path / "change", tmp_path / "change")
+        trainer.anchor("write_change", tmp_path / name)
+        digests.append(trainer.anchor("reset", None))
+    assert digests[0] == digests[1]
+    assert (tmp_path / "alone").read_bytes() == (tmp_path / "sharded").read_bytes()

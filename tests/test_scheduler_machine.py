@@ -111,8 +111,8 @@ class Run(RuleBasedStateMachine):
         fates = [(books.started[group]["task"], reason) for group, _, reason in books.ends]
         assert [task for task, reason in fates if reason is None] == [task for step in self.trained for task in step]
         places = [task for task, reason in fates if reason not in ("stale", "interrupted")]
-        places += [group.task.position for group in ledger.open.values()] + [task for task, _ in ledger._returned]
-        assert sorted(places) == list(range(ledger._next_position))
+        places += [group.task.position for group in ledger.open.values()] + [task for task, _ in ledger.draws.waiting]
+        assert sorted(places) == list(range(ledger.draws.next_position))
         stale = collections.Counter(task for task, reason in fates if reason == "stale")
         assert max(stale.values(), default=0) <= 1
 

@@ -1,6 +1,7 @@
 """Helpers for tests that make whole runs."""
 
 import json
+import multiprocessing
 import time
 from pathlib import Path
 
@@ -9,6 +10,11 @@ from safetensors.torch import load_file
 
 import skerry
 from skerry.telemetry import tape
+
+# Each run is forked from one process that has imported torch, which would otherwise be most of its life.
+FORKS = multiprocessing.get_context("forkserver")
+PRELOADED = ["skerry.api", "skerry.loop", "skerry.run.pool", "skerry.islands.island", "peft", "pytest"]
+FORKS.set_forkserver_preload([*PRELOADED, "transformers.models.llama.modeling_llama"])
 
 
 def changed(settings, **changes):

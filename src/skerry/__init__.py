@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from skerry.agents.own_loop import AgentSession
-    from skerry.api import evaluate, sft, train
+    from skerry.api import evaluate, sft, syncer, train
     from skerry.config import Config
     from skerry.errors import ContextOverflow, RunError, SkerryError, UsageError
     from skerry.records import Feedback
@@ -25,12 +25,13 @@ __all__ = [
     "evaluate",
     "metrics",
     "sft",
+    "syncer",
     "train",
 ]
 
 _HOMES = {
     "agents.own_loop": ("AgentSession",),
-    "api": ("evaluate", "sft", "train"),
+    "api": ("evaluate", "sft", "syncer", "train"),
     "config": ("Config",),
     "errors": ("ContextOverflow", "RunError", "SkerryError", "UsageError"),
     "records": ("Feedback",),

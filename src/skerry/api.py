@@ -1,4 +1,4 @@
-"""`skerry.train`, `skerry.sft` and `skerry.evaluate`."""
+"""`skerry.train`, `skerry.sft`, `skerry.syncer` and `skerry.evaluate`."""
 
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -6,13 +6,15 @@ from pathlib import Path
 from skerry import config_file
 from skerry.config import Config
 from skerry.config_file import Settings
+from skerry.errors import UsageError
 from skerry.rollout.replay import Recording
 from skerry.rollout.scheduler import Plan
 from skerry.run import inputs as checked
-from skerry.run.folder import claim
+from skerry.run.folder import claim, locked
 from skerry.run.tutor import Tutor
 from skerry.runtime.device_thread import DeviceThread
 from skerry.runtime.halt import Halt
+from skerry.telemetry import tape
 from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
 from skerry.telemetry.store import summarize
@@ -25,13 +27,39 @@ def train(config: Settings) -> Path:
     `config` is a TOML file's path, a dict of the same shape, or a `Config`. Functions may stand in place of names.
     """
     config = config_file.load(config).for_training(supervised=False)
+    if config.islands.syncer and not team.is_follower():
+        from skerry.islands import link
+
+        link.check(config.islands)
     return _follow(config) or _run(config, checked.recording(config) or checked.Inputs(config, training=True))
 
 
 def sft(config: Settings) -> Path:
     """Train on written replies, or resume doing so, and return the run's folder. `config` is as for `train`."""
     config = config_file.load(config).for_training(supervised=True)
+    if config.islands.syncer:
+        raise UsageError("islands.syncer is for `skerry train`.")
     return _follow(config) or _run(config, Tutor(config))
+
+
+def syncer(config: Settings) -> Path:
+    """Serve islands until the last round, or resume doing so, and return the folder. `config` is as for `train`."""
+    from skerry.islands import wire
+
+    config = config_file.load(config).for_training(supervised=False)
+    wire.token()
+    checked.check_model_folder(config.model)
+    if not config.rounds:
+        raise UsageError("islands.rounds is required: the merges until the run ends.")
+    with locked(config.output) as folder, Console() as console:
+        history = tape.read(folder) if tape.is_run(str(folder)) else []
+        if history and history[-1]["event"] == "run_finished" and history[-1]["steps"] >= config.rounds:
+            console.say(f"{folder} is finished. Raise islands.rounds to extend it, or set another output.")
+        else:
+            from skerry.run.pool import run_syncer
+
+            run_syncer(config, folder, history, console)
+        return folder
 
 
 def _follow(config: Config) -> Path | None:

@@ -15,6 +15,7 @@ WITH_SETTINGS = {
     "train": "train a model; the same command resumes an unfinished run",
     "sft": "train on written replies, as a warm start; the same command resumes",
     "eval": "score a model on data.eval, and print the metrics as JSON",
+    "syncer": "be the meeting point of islands; the same command resumes",
 }
 
 
@@ -38,7 +39,7 @@ def _run(argv: list[str]) -> int:
         argv, flags = _split_flags(argv)
     arguments = _parser().parse_args(argv)
     match arguments.command:
-        case "train" | "sft" | "eval":
+        case "train" | "sft" | "eval" | "syncer":
             from skerry import config_file
 
             config = config_file.load(arguments.config, flags)

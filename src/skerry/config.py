@@ -15,6 +15,7 @@ from pydantic import (
 from skerry.config_agent import AgentConfig, GatewayConfig
 from skerry.config_algorithm import AlgorithmConfig, CriticConfig, LoraConfig, SftConfig
 from skerry.config_engine import EngineConfig, TrainerConfig
+from skerry.config_islands import IslandsConfig
 from skerry.config_types import Device, Location, Output, Section, as_list
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -207,11 +208,14 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     engine: EngineConfig = EngineConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    islands: IslandsConfig = IslandsConfig()
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
+        if self.islands.syncer and self.replay:
+            raise ValueError("an island trains on the tasks that the syncer gives it, so it cannot replay")
         if self.agent.observations == "inline" and not self.rollout.stop:
             raise ValueError(
                 'agent.observations = "inline" needs rollout.stop: the strings that an observation follows'
@@ -239,6 +243,11 @@ class Config(Section):
         if algorithm.estimator != "gae" and self.critic != CriticConfig():
             raise ValueError('[critic] needs algorithm.estimator = "gae": no other has a critic')
         return self
+
+    @property
+    def rounds(self) -> int:
+        """A syncer's. 0 if they are not set."""
+        return self.islands.rounds or -(-(self.steps or 0) // self.islands.sync_every)
 
     @property
     def token_limit(self) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from skerry.config_types import Function, Location, Section, as_list
+from skerry.config_types import Address, Function, Location, Section, as_list
 
 
 class RewardConfig(Section):
@@ -107,7 +107,7 @@ def _function_name(function: str | Callable[..., Any] | None) -> str:
 
 
 class GatewayConfig(Section):
-    listen: Annotated[str, Field(pattern=r"^.+:\d+$")] = "127.0.0.1:0"
+    listen: Address = "127.0.0.1:0"
     """The address on which agent.run's clients are served. Port 0 is any free one."""
     public_url: Annotated[str, Field(pattern=r"^https?://.+")] | None = None
     """The URL that sessions give out, if sandboxes reach the gateway by another address."""

@@ -54,6 +54,7 @@ def _function(value: Any, info: ValidationInfo) -> Any:
 
 
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Address = Annotated[str, Field(pattern=r"^.+:\d+$")]
 Url = Annotated[str, Field(pattern=r"^https?://[^@\s]+$")]  # with no password, which would be stored
 Location = Annotated[str, BeforeValidator(_location)]
 Output = Annotated[str, BeforeValidator(_output)]

@@ -6,7 +6,6 @@ import time
 from skerry.engines.weights import Weights
 from skerry.errors import SkerryError
 from skerry.run.training_run import TrainingRun
-from skerry.training.optimizer import learning_rates
 
 
 async def train(run: TrainingRun) -> None:
@@ -27,7 +26,7 @@ async def train(run: TrainingRun) -> None:
 
 async def _step(run: TrainingRun) -> bool:
     """Train on one batch. False if there is none left."""
-    config, engine, trainer, step = run.config, run.engine, run.trainer, run.ledger.step + 1
+    engine, trainer, step = run.engine, run.trainer, run.ledger.step + 1
     started = time.perf_counter()
     groups = await run.rollouts.next_batch()
     if not groups:
@@ -37,14 +36,15 @@ async def _step(run: TrainingRun) -> bool:
     if engine:
         await engine.yield_device()
     carry_over = run.carry_over(groups)
-    report = await trainer.call("step", batch, *learning_rates(config, step, run.steps), run.halt.check)
-    trained = time.perf_counter() - started - waited
+    report = await trainer.call("step", batch, *run.learning_rates(), run.halt.check)
+    seconds = {"wait": waited, "train": time.perf_counter() - started - waited}
     try:
+        if run.island:
+            seconds |= await run.island.take_news()
         if engine:
             await engine.load(Weights(trainer), version=step)
     finally:
         # The weights have changed, so the books must say so even if the engine has died.
         run.tape.write("rl_rollout_carry_over", step=step, **carry_over)
-        seconds = {"step": time.perf_counter() - started, "wait": waited, "train": trained}
-        run.ledger.train(groups, report=report, seconds=seconds)
+        run.ledger.train(groups, report=report, seconds={"step": time.perf_counter() - started} | seconds)
     return True

@@ -18,7 +18,9 @@ EpisodeDrop = Literal[
     "reward_error",
     "unscored",
 ]
-GroupDrop = Literal["prompt_too_long", "incomplete_group", "stale", "dynamic_filter", "interrupted"]
+GroupDrop = Literal[
+    "prompt_too_long", "incomplete_group", "stale", "dynamic_filter", "interrupted"
+]  # and "unmerged": see Books
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,9 @@
 """The books: each group that starts is open until it is trained or dropped, and each change goes on the tape."""
 
-import heapq
 from collections.abc import Sequence
 from typing import Any
 
+from skerry.draws import Draws
 from skerry.records import Group, GroupDrop, Task
 from skerry.telemetry import store
 from skerry.telemetry.books import Books
@@ -16,21 +16,13 @@ class Ledger:
         self.step = 0
         self.open: dict[str, Group] = {}  # oldest first
         self.settled: set[str] = set()
-        self._next_position = 0
-        self._returned: list[tuple[int, int]] = []  # a heap of (position, attempt) to draw again
+        self.draws = Draws()
         self._suffix = ""
-
-    def draw(self, positions: int | None) -> tuple[int, int] | None:
-        """The next (position, attempt) to start: returned tasks first, then new ones below `positions`."""
-        if self._returned:
-            return heapq.heappop(self._returned)
-        if positions is not None and self._next_position >= positions:
-            return None
-        self._next_position += 1
-        return self._next_position - 1, 0
+        self._stays = 0
 
     def start(self, task: Task, attempt: int, version: int, size: int) -> Group:
-        group = Group(f"{task.position}.{attempt}{self._suffix}", task, attempt, version)
+        stay = f"-j{self._stays}" if self._stays else ""
+        group = Group(f"{task.position}.{attempt}{self._suffix}{stay}", task, attempt, version)
         self.open[group.id] = group
         self._tape.write("group_started", group=group.id, task=task.position, size=size, version=version)
         return group
@@ -42,7 +34,7 @@ class Ledger:
     def drop(self, group: Group, reason: GroupDrop) -> None:
         self._close(group)
         if reason == "stale":
-            heapq.heappush(self._returned, (group.task.position, group.attempt + 1))
+            self.draws.add([group.task.position], group.attempt + 1)
         self._tape.write("group_dropped", group=group.id, reason=reason)
 
     def train(self, groups: Sequence[Group], **facts: Any) -> None:
@@ -50,6 +42,12 @@ class Ledger:
         for group in groups:
             self._close(group)
         self._tape.write("step_trained", step=self.step, groups=[group.id for group in groups], **facts)
+
+    def abandon(self) -> None:
+        """An island's tasks go back to the syncer, which may lease them to it again."""
+        for group in list(self.open.values()):
+            self.drop(group, "interrupted")
+        self.draws, self._stays = Draws(), self._stays + 1
 
     def notice(self, text: str) -> None:
         self._tape.write("notice", text=text)
@@ -62,16 +60,16 @@ class Ledger:
         return {
             "tape_offset": self._tape.size,
             "step": self.step,
-            "next_position": self._next_position,
-            "returned": sorted(self._returned + running),
+            "next_position": self.draws.next_position,
+            "returned": sorted(self.draws.waiting + running),
             "settled": [store.encode(group) for group in self.open.values() if group.id in self.settled],
         }
 
     def restore(self, snapshot: dict[str, Any] | None, history: Sequence[Event]) -> None:
         """Go back to `snapshot`, or to the start. `history` is the tape without what this resume voids."""
         if snapshot is not None:
-            self.step, self._next_position = snapshot["step"], snapshot["next_position"]
-            self._returned = [(position, attempt) for position, attempt in snapshot["returned"]]
+            self.step = snapshot["step"]
+            self.draws = Draws(snapshot["next_position"], [(place, attempt) for place, attempt in snapshot["returned"]])
             self.open = {group.id: group for group in map(store.decode, snapshot["settled"])}
             self.settled = set(self.open)
         # A lost group's task is drawn again with the same seeds, so only the id tells the two apart.

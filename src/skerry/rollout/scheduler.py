@@ -22,11 +22,15 @@ from skerry.runtime.halt import Halt
 
 @dataclass(frozen=True)
 class Plan:
-    """The tasks by position, and where the run ends: after some steps, or after some positions."""
+    """The tasks by position, and where the run ends: after some steps, or after some positions.
+
+    An island's has no end and no positions of its own: it waits for those that are leased to it.
+    """
 
     task_at: Callable[[int], Task]
     steps: int | None = None
     positions: int | None = None
+    is_leased: bool = False
 
 
 class Scheduler:
@@ -46,6 +50,7 @@ class Scheduler:
         self._cancelled: set[asyncio.Task[None]] = set()
         self._durations: deque[float] = deque(maxlen=256)
         self._changed = asyncio.Event()
+        self._is_sampling = False
         self.stale_drops = 0  # for the batch that was taken last
 
     @property
@@ -57,6 +62,7 @@ class Scheduler:
         self._version, self.stale_drops = self._ledger.step, 0
         if self._plan.steps is not None and self._version >= self._plan.steps:
             return []
+        self._is_sampling = True
         self._fill()
         batch = await self._halt.guard(self._wait_for_batch())
         if not batch and not self._version:
@@ -65,7 +71,20 @@ class Scheduler:
         # A resume starts a lost group after its finished peers, and that must not change how the batch is cut.
         return sorted(batch, key=lambda group: group.task.position)
 
+    def refill(self) -> None:
+        """More tasks have been leased."""
+        if self._is_sampling:
+            self._fill()
+
+    def abandon(self) -> None:
+        """Drop every open group, and start none until the next batch is asked for."""
+        self._is_sampling = False
+        for group in list(self._running):
+            self._cancel(group)
+        self._ledger.abandon()
+
     async def close(self) -> None:
+        self._is_sampling = False
         for group in list(self._running):
             self._cancel(group)
         if self._cancelled:
@@ -74,7 +93,7 @@ class Scheduler:
     def _fill(self) -> None:
         horizon = min(self._version + self._config.max_staleness + 1, self._plan.steps or math.inf)
         while len(self._ledger.open) < (horizon - self._ledger.step) * self._config.groups_per_step:
-            if self._halt.reason or not (drawn := self._ledger.draw(self._plan.positions)):
+            if self._halt.reason or not (drawn := self._ledger.draws.draw(self._plan.positions)):
                 return
             group = self._ledger.start(self._plan.task_at(drawn[0]), drawn[1], self._version, self._config.group_size)
             self._running[group.id] = asyncio.create_task(self._run(group))
@@ -104,7 +123,8 @@ class Scheduler:
             self._changed.clear()
             wake_at = None
             # Fewer than a batch are open only when the tasks have run out.
-            size = min(self._config.groups_per_step, len(ledger.open))
+            size = self._config.groups_per_step
+            size = size if self._plan.is_leased else min(size, len(ledger.open))
             if len(ledger.settled) >= size:
                 batch = list(itertools.islice((g for g in ledger.open.values() if g.id in ledger.settled), size))
                 stale = self._crowded_out(batch)

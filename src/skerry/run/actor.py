@@ -21,7 +21,6 @@ from skerry.rollout.evaluation import evaluate
 from skerry.run.engines import Stage, start_embedded
 from skerry.run.inputs import Inputs
 from skerry.run.model_files import ModelFiles
-from skerry.training.checkpoints import Checkpoint
 
 Play = Callable[[Group], Awaitable[None]]
 
@@ -33,7 +32,9 @@ class Actor:
         for tasks in [*inputs.train_sets, *inputs.eval_sets.values()]:
             self._try_template(tasks)
 
-    async def start(self, stage: Stage, is_trained: bool = False, checkpoint: Checkpoint | None = None) -> None:
+    async def start(
+        self, stage: Stage, is_trained: bool = False, checkpoint: Path | None = None, version: int = 0
+    ) -> None:
         config, stack, spec, tokenizer = self._config, stage.stack, self._files.spec, self._files.renderer.tokenizer
         if served := [cast.agent for cast in self.casts if isinstance(cast.agent, OwnLoopAgent)]:
             from skerry.agents.gateway.server import Gateway  # only such runs wait for its imports
@@ -45,7 +46,7 @@ class Actor:
         for cast in self.casts:
             await cast.start(stack)
         if config.engine.backend == "embedded":
-            spec, version = (spec.saved_in(checkpoint.folder), checkpoint.step) if checkpoint else (spec, 0)
+            spec = spec.saved_in(checkpoint) if checkpoint else spec
             self.engine = await start_embedded(config, spec, tokenizer, version, stage)
         else:
             from skerry.run.servers import start_remote

@@ -29,16 +29,16 @@ FIXED = (
     *("agent.tools", "agent.env", "agent.run", "data.images", "vision", "processor_kwargs"),
     *("rollout.groups_per_step", "rollout.group_size", "rollout.temperature", "rollout.max_staleness"),
     *("algorithm.estimator", "critic.model", "trainer.freeze_router"),
-    *("lora.rank", "lora.alpha", "lora.targets", "lora.adapter"),
+    *("lora.rank", "lora.alpha", "lora.targets", "lora.adapter", "islands.name"),
 )
-OURS = ("config.toml", "episodes", "checkpoints", "model", "adapter", "engine")
+OURS = ("config.toml", "episodes", "checkpoints", "model", "adapter", "island")
 
 
 @contextmanager
-def claim(config: Config, command: str, data_fingerprints: Sequence[str], steps: int) -> Iterator["RunFolder"]:
-    if config.output is None:
+def locked(output: str | None) -> Iterator[Path]:
+    if output is None:
         raise UsageError('output is required: the run\'s folder, such as "runs/first".')
-    path = Path(config.output)
+    path = Path(output)
     with ExitStack() as stack:
         try:
             if not (path / tape.TAPE_FILE).exists() and (taken := [name for name in OURS if (path / name).exists()]):
@@ -46,22 +46,29 @@ def claim(config: Config, command: str, data_fingerprints: Sequence[str], steps:
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path / ".lock", timeout=0))
         except filelock.Timeout:
-            raise UsageError(f"output: another run is writing {path}.") from None
+            raise UsageError(f"output: another run is writing {path}. Each needs a folder of its own.") from None
         except OSError as error:
             raise UsageError(f"output: cannot write {path}: {error.strerror}.") from None
-        yield RunFolder(path, config, _fixed_settings(config, command, data_fingerprints), steps)
+        yield path
+
+
+@contextmanager
+def claim(config: Config, command: str, data_fingerprints: Sequence[str], steps: int) -> Iterator["RunFolder"]:
+    with locked(config.output) as path:
+        yield RunFolder(path, config, fixed_settings(config, command, data_fingerprints), steps)
 
 
 class RunFolder:
     """Making one only reads. `open` is the first write."""
 
     def __init__(self, path: Path, config: Config, fixed: dict[str, Any], steps: int) -> None:
-        self.path, self._config, self._fixed, self.steps = path, config, fixed, steps
+        self.path, self._config, self.fixed, self.steps = path, config, fixed, steps
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.checkpoint = self.checkpoints.newest
         self._offset = self.checkpoint.state["tape_offset"] if self.checkpoint else 0
+        self.step = self.checkpoint.step if self.checkpoint else 0  # that the run goes on from
         self.history: list[tape.Event] = []
-        self.is_finished = False
+        self.is_finished, self._is_island = False, bool(config.islands.syncer)
         if (path / tape.TAPE_FILE).exists():
             self._look_back()
 
@@ -73,14 +80,15 @@ class RunFolder:
             ledger = Ledger(events, stack.enter_context(Store(self.path, "train")))
             write_atomically(self.path / "config.toml", config_file.dumps(self._config))
             self.checkpoints.set_aside_damaged()
-            step = self.checkpoint.step if self.checkpoint else 0
+            step = self.step
             facts = {"format": tape.FORMAT, "skerry": __version__, "step": step, "steps": self.steps}
-            facts |= {"success_threshold": self._config.agent.success_threshold, "fixed": self._fixed}
+            facts |= {"success_threshold": self._config.agent.success_threshold, "fixed": self.fixed}
             facts |= {"vocabulary": vocabulary}
             if self.history:
                 console.catch_up(self.history)
-                events.write("run_resumed", tape_offset=self._offset, **facts)
-                ledger.restore(self.checkpoint.state if self.checkpoint else None, self.history)
+                events.write("run_resumed", tape_offset=min(self._offset, events.size), **facts)
+                ledger.restore(self.checkpoint.state if self.checkpoint and not self._is_island else None, self.history)
+                ledger.step = step
                 for path, cause in self.checkpoints.damaged.items():
                     ledger.notice(f"The checkpoint {path.name} is damaged ({cause}), and was set aside.")
                 ledger.notice(
@@ -95,30 +103,35 @@ class RunFolder:
             raise UsageError(
                 f"{self.path / tape.TAPE_FILE} is shorter than its checkpoint says. Restore the whole file."
             )
+        if self._is_island:  # its steps live on in the pool's weights, so a resume voids none
+            self._offset = (self.path / tape.TAPE_FILE).stat().st_size
         self.history = tape.read(self.path, void_from=self._offset)
-        has_model = (self.path / "model").exists()
-        if self.history and (self.checkpoint or has_model):
-            self._refuse_changes(tape.last_start(self.history)["fixed"])
+        self.step = max((event["step"] for event in self.history if event["event"] == "step_trained"), default=0)
+        has_model, was = (self.path / "model").exists(), tape.last_start(self.history)["fixed"] if self.history else {}
+        has_joined = any(event["event"] == "elastic_join" for event in self.history)
+        if self.checkpoint or has_model or has_joined or was.get("command") == "syncer":
+            refuse_changes(self.fixed, was, self.path)
         last = tape.last_event(self.path)
         self.is_finished = has_model and last.get("event") == "run_finished" and last["steps"] >= self.steps
-        if self.is_finished:
+        if self.is_finished or self._is_island:
             return
         if has_model and not self.checkpoint:
             raise UsageError(f"{self.path} has a model but no whole checkpoint to go on from. Set another output.")
         if self.checkpoint and self._config.steps and self.checkpoint.step > self._config.steps:
             raise UsageError(f"steps = {self._config.steps}, but {self.path} has reached step {self.checkpoint.step}.")
 
-    def _refuse_changes(self, before: dict[str, Any]) -> None:
-        for key, value in self._fixed.items():
-            if key in before and before[key] != value:
-                was = "" if str(before[key]).startswith("sha256:") else f" (it was {json.dumps(before[key])})"
-                raise UsageError(
-                    f"{key} has changed{was}, which would corrupt the run in {self.path}. "
-                    "Change it back to resume, or set another output for a new run."
-                )
+
+def refuse_changes(fixed: dict[str, Any], before: dict[str, Any], path: Path) -> None:
+    for key, value in fixed.items():
+        if key in before and before[key] != value:
+            was = "" if str(before[key]).startswith("sha256:") else f" (it was {json.dumps(before[key])})"
+            raise UsageError(
+                f"{key} has changed{was}, which would corrupt the run in {path}. "
+                "Change it back to resume, or set another output for a new run."
+            )
 
 
-def _fixed_settings(config: Config, command: str, data_fingerprints: Sequence[str]) -> dict[str, Any]:
+def fixed_settings(config: Config, command: str, data_fingerprints: Sequence[str]) -> dict[str, Any]:
     """Paths count by their content or their last names, so that a project can be moved."""
     settings = config_file.plain(config)
     settings.update(command=command, sft=settings["sft"] if command == "sft" else {})

@@ -30,7 +30,7 @@ class Inputs:
             evals["test"] = config.eval.max_tasks
         if training and not train:
             raise UsageError("data.train is required: a JSONL file, a folder or a hub id.")
-        if training and is_blank and not config.steps:
+        if training and is_blank and not (config.steps or config.islands.syncer):
             raise UsageError("steps is required, since without data.train there are no epochs.")
         if not training and not evals:
             advice = "or else eval.max_tasks" if is_blank else "a JSONL file, a folder or a hub id"
@@ -55,6 +55,8 @@ class Inputs:
 def plan(config: Config, sets: Sequence[Tasks]) -> tuple[Plan, int]:
     """The plan, and the steps that it takes if nothing is dropped."""
     order = TaskOrder(sets, config.seed, config.data.shuffle)
+    if config.islands.syncer:
+        return Plan(order.__getitem__, positions=0, is_leased=True), config.rounds * config.islands.sync_every
     positions = (config.epochs or 1) * order.epoch_size
     steps = config.steps or math.ceil(positions / config.rollout.groups_per_step)
     if config.critic.warmup_steps >= steps:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -25,6 +25,7 @@ from skerry.run.model_files import ModelFiles
 from skerry.run.tutor import Tutor
 from skerry.runtime.halt import Halt
 from skerry.runtime.hosts import Host, ThreadHost
+from skerry.telemetry import tape
 from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
 from skerry.telemetry.tape import Event
@@ -32,7 +33,11 @@ from skerry.training import team
 from skerry.training.checkpoints import atomic_folder
 from skerry.training.export import Chat
 from skerry.training.models import Specs
+from skerry.training.optimizer import learning_rates
 from skerry.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from skerry.islands.island import Island
 
 
 class TrainingRun:
@@ -51,6 +56,7 @@ class TrainingRun:
         self._side = side = None if isinstance(source, Recording) else source[0]
         self._actor, self._eval_sets = side if isinstance(side, Actor) else None, list(side.eval_sets if side else ())
         self.engine: Engine | None = None
+        self.island: Island | None = None
         self.algorithm = Algorithm(config.algorithm, config.token_limit)
         teacher, critic = config.algorithm.teacher, config.critic.model
         own_critic = files.spec if config.algorithm.estimator == "gae" else None
@@ -70,14 +76,12 @@ class TrainingRun:
         config, folder, spec = self.config, self._folder, self._files.spec
         stage = Stage(stack, device, self.halt, lambda text: self._notice(text))
         if self._actor:
-            await self._actor.start(stage, True, folder.checkpoint)
+            await self._actor.start(stage, True, folder.checkpoint.folder if folder.checkpoint else None, folder.step)
             self.engine = self._actor.engine
         self.trainer = await self._start_trainer(stage)
         if self.engine and (self.engine.colocated or config.engine.backend != "embedded"):
             # A colocated engine has these values already, but from now on it and the trainer hold them once.
-            await self.engine.load(
-                Weights(self.trainer, frozen_too=True), folder.checkpoint.step if folder.checkpoint else 0
-            )
+            await self.engine.load(Weights(self.trainer, frozen_too=True), folder.step)
         self.halt.check()
         self._console.say(f"Training {config.model} on {spec.device} in {spec.precision}, into {folder.path}")
         self.tape, self.ledger, self._evaluations = stack.enter_context(
@@ -86,7 +90,7 @@ class TrainingRun:
         self._notice = self.ledger.notice
         for notice in self._early_notices:
             self._notice(notice)
-        self.rollouts: Scheduler | Replay
+        self.rollouts: Scheduler | Replay | Island
         if isinstance(self._source, Recording):
             self.rollouts = Replay(self._source, self.steps, self.ledger)
         else:
@@ -95,7 +99,17 @@ class TrainingRun:
             # An environment's step is interrupted first, and then it is closed.
             cleanup = 2 * max(cast.config.cleanup_seconds for cast in self._actor.casts) if self._actor else 0
             self.rollouts = Scheduler(config.rollout, plan, play, self.ledger, self.halt, cleanup)
+            if config.islands.syncer:
+                self.rollouts = self.island = await self._as_island(self.rollouts)
         stack.push_async_callback(self.rollouts.close)
+        if self.island:
+            await self.island.join()
+
+    def learning_rates(self) -> tuple[float | None, float]:
+        """Of the next step."""
+        return learning_rates(
+            self.config, *self.island.progress() if self.island else (self.ledger.step + 1, self.steps)
+        )
 
     async def between_steps(self, last: bool = False) -> None:
         """Evaluate and save, if either is due."""
@@ -166,6 +180,30 @@ class TrainingRun:
             choose_device(f"cuda:{last}", "The last rank's device")
         threads = await asyncio.wrap_future(stage.device.submit(torch.get_num_threads))
         return await team.Team.start(stage.stack, self.halt, config.trainer, threads, device, *trainer)
+
+    async def _as_island(self, scheduler: Scheduler) -> "Island":
+        from skerry.islands import wire
+        from skerry.islands.island import Island
+        from skerry.run.pool import shared_settings
+
+        config, engine, first = self.config, self.engine, tape.first_event(self._folder.path)
+        assert engine is not None
+        hello = wire.Join(
+            name=config.islands.name or "",
+            island=f"{config.islands.name}@{first['time']}",
+            groups=config.rollout.groups_per_step * config.islands.sync_every,
+            settings=await asyncio.to_thread(shared_settings, config),
+            data=self._folder.fixed["data.train"],
+        )
+
+        async def resume() -> None:
+            step = self.ledger.step
+            self._scores = {key: score for key, score in self._scores.items() if key[0] != step}  # of other weights
+            await engine.load(Weights(self.trainer), step)
+
+        return Island(
+            config, hello, scheduler, self.ledger, self.tape, self.trainer, self.halt, engine.yield_device, resume
+        )
 
     async def _evaluate(self, step: int) -> None:
         for name in self._eval_sets:

@@ -17,6 +17,7 @@ import cloudpickle
 
 from skerry.runtime.worker import CALL, CANCEL, HEADER, REPLY, outcome
 
+SECRETS = ("SKERRY_TOKEN", "SKERRY_ENGINE_KEY")
 Callback = Callable[..., Coroutine[Any, Any, Any]]
 
 
@@ -89,11 +90,13 @@ class LocalProcess:
 
     @classmethod
     async def start(cls) -> "LocalProcess":
+        # Agents run what the model writes.
+        variables = {name: value for name, value in os.environ.items() if name not in SECRETS}
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "skerry.runtime.worker"),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)},
+            env=variables | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)},
             start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
             limit=2**22,
         )

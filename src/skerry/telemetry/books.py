@@ -13,6 +13,7 @@ class Books:
         self.settled: dict[str, Event] = {}
         self.ends: list[tuple[str, int, str | None]] = []  # group, step, and the drop reason unless it was trained
         self.problems: list[str] = []
+        self.island: str | None = None
         step = 0
         for event in events:
             match event["event"]:
@@ -28,8 +29,19 @@ class Books:
                         self.problems.append(f"step {event['step']} follows step {step}")
                     step = event["step"]
                     self.ends += [(group, step, None) for group in event["groups"]]
+                case "elastic_join":
+                    self.island = event["island"]
+                case "progress_discarded":
+                    self.discard(event["after_step"], "unmerged")
         ended = {group for group, _, _ in self.ends}
         self.pending = [group for group in self.started if group not in ended]
+
+    def discard(self, after_step: int, fate: str) -> None:
+        """An island's steps that the syncer has not taken are in no surviving weights."""
+        self.ends = [(group, step, why or (fate if step > after_step else None)) for group, step, why in self.ends]
+
+    def trained_tasks(self) -> list[int]:
+        return [self.started[group]["task"] for group, _, why in self.ends if why is None and group in self.started]
 
     def faults(self) -> list[str]:
         problems = list(self.problems)
@@ -38,7 +50,7 @@ class Books:
         problems += [f"group {group} ended but was never started" for group in ends if group not in self.started]
         trained = [group for group, _, reason in self.ends if reason is None and group in self.started]
         problems += [f"group {group} was trained before it settled" for group in trained if group not in self.settled]
-        tasks = Counter(self.started[group]["task"] for group in trained)
+        tasks = Counter(self.trained_tasks())
         return problems + [f"task {task} was trained {count} times" for task, count in tasks.items() if count > 1]
 
     def counts(self) -> tuple[Counter[str], Counter[str]]:

@@ -60,7 +60,7 @@ class Console:
         row = self._reader.feed(event)
         match event["event"]:
             case "run_started" | "run_resumed":
-                self._bar.reset(self._task, total=event["steps"], completed=event["step"])
+                self._bar.reset(self._task, total=event["steps"] or None, completed=event["step"])
             case "group_started" | "group_settled" | "group_dropped" as kind:
                 (self._running.add if kind == "group_started" else self._running.discard)(event["group"])
                 self.status(f"{len(self._running)} groups running" if self._running else "training")
@@ -72,6 +72,18 @@ class Console:
                 errors = f"  ({row[f'{name}-error_ratio']:.1%} errors)" if row[f"{name}-error_ratio"] else ""
                 name += "" if kind == "evaluated" else "-loss"
                 self.say(f"step {row['step']:<4} {name} {row[name]:.3f}{errors}", "bold")
+            case "round_merged":
+                self._bar.update(self._task, completed=event["round"])
+                merged = f"{', '.join(event['names'])} of {event['pool']} islands  {event['groups']} groups"
+                self.say(f"round {event['round']:<4} {merged}  {event['bytes_in'] / 1e6:.1f} MB in")
+            case "pool_join" | "pool_leave" as kind:
+                self.say(
+                    f"{event['name']} {'is in' if kind == 'pool_join' else 'has left'} the pool: {event['reason']}"
+                )
+            case "island_refused":
+                self.say(f"{event['name']} was refused: {event['cause']}", "yellow")
+            case "elastic_join":
+                self.say(f"Joined the pool in round {event['round']}.")
             case "notice":
                 self.say(event["text"], "yellow")
 

@@ -34,6 +34,10 @@ class MetricsReader:
                 self._dropped.append((event["reason"], self._open.pop(event["group"])))
             case "step_trained":
                 return self._step(event)
+            case "round_merged":
+                names = ("pool", "groups", "bytes_in", "bytes", "seconds")
+                row = {f"islands/{name}": event[name] for name in names}
+                return {"step": event["round"], "islands/pushes": len(event["shares"])} | row
             case "evaluated":
                 return {"step": event["version"]} | eval_metrics(event["set"], event["groups"], self._threshold)
             case "loss_measured":
@@ -164,6 +168,8 @@ def _perf_metrics(event: Event, trained: Sequence[Summary]) -> dict[str, float |
         "perf/rollout_time": max(group["time"] for group in trained) - min(group["started"] for group in trained),
         "perf/train_time": seconds["train"],
         "perf/wait_time_ratio": _ratio(seconds["wait"], seconds["step"]),
+        "perf/islands_wait_time": seconds.get("islands_wait"),
+        "perf/islands_codec_time": seconds.get("islands_codec"),
         "perf/tokens_per_sec": _ratio(sum(_column(trained, "tokens")), seconds["step"]),
         "perf/shared_token_ratio": None if packed is None else 1 - packed,
     }

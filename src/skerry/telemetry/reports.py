@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from skerry.errors import UsageError
 from skerry.records import Group
 from skerry.telemetry import books, store, tape
 from skerry.telemetry.metrics import Row, rows
+from skerry.telemetry.pool_books import PoolBooks
 
 Folder = str | os.PathLike[str]
 
@@ -20,7 +22,21 @@ def metrics(run: Folder) -> list[Row]:
 
 def audit(*runs: Folder) -> dict[str, Any]:
     """Where every group and episode went, and whether the books balance."""
-    return books.audit({os.path.abspath(run): books.Books(tape.read(Path(run))) for run in runs})
+    tapes = {os.path.abspath(run): tape.read(Path(run)) for run in runs}
+    syncers = [path for path, events in tapes.items() if tape.is_syncers(events)]
+    if len(syncers) > 1:
+        raise UsageError("Give one syncer's folder, with those of its islands.")
+    pool = PoolBooks(tapes.pop(syncers[0])) if syncers else None
+    ledgers = {path: books.Books(events) for path, events in tapes.items()}
+    if pool is None:
+        return books.audit(ledgers)
+    for ledger in ledgers.values():
+        pool.settle(ledger)
+    report: dict[str, Any] = {"tasks": pool.report()} | books.audit(ledgers)
+    return report | {
+        "balanced": report["balanced"] and not pool.problems,
+        "problems": report["problems"] + pool.problems,
+    }
 
 
 def episodes(

@@ -92,9 +92,18 @@ def is_run(location: str) -> bool:
     return os.path.isfile(os.path.join(location, TAPE_FILE))
 
 
+def is_syncers(events: list[Event]) -> bool:
+    return bool(events) and events[0].get("fixed", {}).get("command") == "syncer"
+
+
 def last_start(events: list[Event]) -> Event:
     """The latest start or resume, which holds the run's settings."""
     return [event for event in events if "fixed" in event][-1]
+
+
+def first_event(folder: Path) -> Event:
+    with (folder / TAPE_FILE).open("rb") as file:
+        return _parse(file.readline(), 1)
 
 
 def last_event(folder: Path) -> Event:

@@ -25,11 +25,17 @@ class Checkpoint:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    _sync(partial)
-    partial.replace(path)
-    _sync(path.parent)
+    with atomic_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def atomic_file(target: Path) -> Iterator[Path]:
+    partial = target.with_name(f"{target.name}.partial")
+    yield partial
+    sync(partial)
+    partial.replace(target)
+    sync(target.parent)
 
 
 @contextmanager
@@ -41,7 +47,7 @@ def atomic_folder(target: Path) -> Iterator[Path]:
     try:
         yield partial
         for path in [*partial.rglob("*"), partial]:
-            _sync(path)
+            sync(path)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
@@ -49,11 +55,11 @@ def atomic_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(outgoing, ignore_errors=True)
         target.rename(outgoing)
     partial.rename(target)
-    _sync(target.parent)
+    sync(target.parent)
     shutil.rmtree(outgoing, ignore_errors=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

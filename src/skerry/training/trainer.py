@@ -19,6 +19,7 @@ from skerry.algorithms.estimators import Floats
 from skerry.config import OptimizerConfig, TrainerConfig
 from skerry.errors import RunError
 from skerry.models.policy import Packed, Policy, Scores
+from skerry.training.anchor import Anchor
 from skerry.training.export import Chat
 from skerry.training.models import Models, Specs
 from skerry.training.objectives import CriticObjective, Objective, PolicyObjective, Update
@@ -47,6 +48,7 @@ class Trainer:
         self._optimizer = Optimizer(self.policy.model, optimizer, ranks)
         self._critic_optimizer = Optimizer(self._critic, optimizer, ranks) if self._critic else None
         self._outlet = Outlet(self.policy, ranks)
+        self._anchor: Anchor | None = None  # an island's
         if checkpoint:
             self._transfer(distributed_checkpoint.load, checkpoint)
         self._between_steps = True
@@ -97,6 +99,10 @@ class Trainer:
 
     def outlet(self, method: str, *args: Any) -> Any:
         return getattr(self._outlet, method)(*args)
+
+    def anchor(self, method: str, *args: Any) -> Any:
+        self._anchor = self._anchor or Anchor(self.policy, self._ranks)
+        return getattr(self._anchor, method)(*args)
 
     def is_between_steps(self) -> bool:
         """False if a step failed after it had begun to change the weights."""

@@ -1,0 +1,59 @@
+"""An island's copy of the global weights that it last received, and its own weights' change since then."""
+
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from skerry.models.policy import Policy
+from skerry.training import codec
+from skerry.training.ranks import Ranks, local, placed_like, whole
+
+
+class Anchor:
+    """It lies in main memory, and is sharded as the weights are."""
+
+    def __init__(self, policy: Policy, ranks: Ranks) -> None:
+        self._weights, self._ranks = dict(sorted(policy.weights())), ranks
+        self._anchor = {name: local(tensor).to("cpu", copy=True) for name, tensor in self._weights.items()}
+
+    def reset(self, snapshot: Path | None) -> str:
+        """Give up the island's own change, after taking `snapshot` as the anchor. Returns the weights' digest."""
+        for name, tensor in self._weights.items():
+            if snapshot:
+                with safe_open(snapshot, "pt") as file:
+                    self._anchor[name].copy_(self._own(file.get_tensor(f"weights/{name}")))
+            local(tensor).copy_(self._anchor[name])
+        return codec.digest(map(whole, self._weights.values()))
+
+    def write_change(self, path: Path) -> None:
+        changes = {}
+        for name, tensor in self._weights.items():
+            change = whole(placed_like(local(tensor) - self._anchor[name].to(local(tensor).device), tensor))
+            if not self._ranks.index:
+                changes[name] = codec.encode(change)
+        if not self._ranks.index:
+            codec.write(path, changes)
+
+    def advance(self, merged: Path, own_push: Path | None) -> None:
+        """Move to the next global weights. If they hold `own_push`, what was sent is no longer the island's to keep.
+
+        What is left is its change since that push, plus what compression left out of it.
+        """
+        for name, tensor in self._weights.items():
+            change = codec.read(merged, name)
+            self._add(self._anchor[name], change, 1.0, tensor)
+            self._add(local(tensor), change, 1.0, tensor)
+            if own_push:
+                self._add(local(tensor), codec.read(own_push, name), -1.0, tensor)
+
+    def _add(self, part: Tensor, change: codec.Encoded, factor: float, tensor: Tensor) -> None:
+        if self._ranks.count == 1 and part.is_contiguous():
+            codec.add_(part, change, factor)
+        else:
+            part += self._own(codec.add_(torch.zeros(tensor.shape, device=part.device), change, factor))
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        rows = -(-len(tensor) // self._ranks.count)
+        return tensor[self._ranks.index * rows : (self._ranks.index + 1) * rows]
