@@ -17,7 +17,7 @@ import psutil
 import torch
 from workloads import MAX_NEW_TOKENS, Job, prompts
 
-from skerry.config import Source
+from skerry.config_data import Source
 from skerry.data import sources
 from skerry.models.loading import choose_precision, load_tokenizer
 

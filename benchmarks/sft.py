@@ -18,7 +18,7 @@ import torch
 from workloads import MAX_NEW_TOKENS, prompts
 
 import skerry
-from skerry.config import Source
+from skerry.config_data import Source
 from skerry.data import sources
 from skerry.models.loading import choose_precision, load_tokenizer
 

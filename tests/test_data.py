@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry.config import DataConfig, Source
-from skerry.data import sources
+from skerry.config_data import DataConfig, Source
 from skerry.data.order import TaskOrder
+from skerry.data.rows import MAX_ROW_CHARACTERS
 from skerry.data.tasks import TaskSet
 from skerry.errors import UsageError
 
@@ -23,7 +23,7 @@ def load(path, content, weight=None):
 
 
 def numbered(path, count, weight=None):
-    rows = (json.dumps({"prompt": path.name, "answer": index}) + "\n" for index in range(count))
+    rows = (json.dumps({"prompt": path.stem, "answer": index}) + "\n" for index in range(count))
     return load(path, "".join(rows), weight)
 
 
@@ -51,7 +51,7 @@ def test_a_file_as_people_save_it_gives_the_same_tasks(tmp_path, content):
         ('{"prompt": "hi", "answer": null}', 'column "answer" is null'),
         ('{"question": "hi", "answer": 1}', r'no column "prompt" \(found: question, answer\). Set data.prompt = "q'),
         ('{"prompt": ' + "[" * 100_000, "line 1: not valid JSON"),
-        ('{"prompt": "' + "a" * sources.MAX_ROW_CHARACTERS + '"}', "at most 4,194,304 characters"),
+        ('{"prompt": "' + "a" * MAX_ROW_CHARACTERS + '"}', "at most 4,194,304 characters"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -81,7 +81,9 @@ def test_seeds_and_epochs_differ_in_order_unless_shuffling_is_off(tmp_path):
 
 
 def test_a_mix_meets_its_weights_and_each_source_has_its_own_epochs(tmp_path):
-    order = TaskOrder([numbered(tmp_path / "a", 5, 3.0), numbered(tmp_path / "b", 50, 1.0)], 0, shuffle=True)
+    order = TaskOrder(
+        [numbered(tmp_path / "a.jsonl", 5, 3.0), numbered(tmp_path / "b.jsonl", 50, 1.0)], 0, shuffle=True
+    )
     assert collections.Counter(order[position].prompt for position in range(8)) == {"a": 6, "b": 2}
     counts = collections.Counter((task.prompt, task.answer) for task in map(order.__getitem__, range(2000)))
     assert counts == {("a", index): 300 for index in range(5)} | {("b", index): 10 for index in range(50)}

@@ -108,7 +108,7 @@ class Run(RuleBasedStateMachine):
             assert counts["started"] == counts["trained"] + sum(counts["dropped"].values()) + counts["pending"]
         ledger = self.bench.ledger
         assert set(books.pending) == set(ledger.open)
-        fates = [(books.started[group]["task"], reason) for group, _, reason in books.ends]
+        fates = [(books.started[group][0], reason) for group, _, reason in books.ends]
         assert [task for task, reason in fates if reason is None] == [task for step in self.trained for task in step]
         places = [task for task, reason in fates if reason not in ("stale", "interrupted")]
         places += [group.task.position for group in ledger.open.values()] + [task for task, _ in ledger.draws.waiting]

@@ -11,7 +11,7 @@ from whole_runs import as_file, changed
 
 import skerry
 from skerry import cli, config_file
-from skerry.config import Source
+from skerry.config_data import Source
 from skerry.data import sources
 from skerry.run.inputs import Inputs
 

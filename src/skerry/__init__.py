@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from skerry.agents.own_loop import AgentSession
-    from skerry.api import evaluate, sft, syncer, train
+    from skerry.api import check, evaluate, sft, syncer, train
     from skerry.config import Config
     from skerry.errors import ContextOverflow, RunError, SkerryError, UsageError
     from skerry.records import Feedback
@@ -21,6 +21,7 @@ __all__ = [
     "SkerryError",
     "UsageError",
     "audit",
+    "check",
     "episodes",
     "evaluate",
     "metrics",
@@ -31,7 +32,7 @@ __all__ = [
 
 _HOMES = {
     "agents.own_loop": ("AgentSession",),
-    "api": ("evaluate", "sft", "syncer", "train"),
+    "api": ("check", "evaluate", "sft", "syncer", "train"),
     "config": ("Config",),
     "errors": ("ContextOverflow", "RunError", "SkerryError", "UsageError"),
     "records": ("Feedback",),

@@ -1,7 +1,9 @@
-"""`skerry.train`, `skerry.sft`, `skerry.syncer` and `skerry.evaluate`."""
+"""What each command does, for the command line and for Python."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from skerry import config_file
 from skerry.config import Config
@@ -19,6 +21,12 @@ from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
 from skerry.telemetry.store import summarize
 from skerry.training import team
+
+if TYPE_CHECKING:
+    from skerry.run.actor import Actor
+    from skerry.run.model_files import ModelFiles
+
+T = TypeVar("T")
 
 
 def train(config: Settings) -> Path:
@@ -112,23 +120,57 @@ def _run(config: Config, inputs: checked.Inputs | Tutor | Recording) -> Path:
 def evaluate(config: Settings) -> dict[str, float]:
     """Score `model` on `data.eval`, and return the `eval/` metrics. Nothing is written."""
     config = config_file.load(config)
-    inputs = checked.Inputs(config, training=False)
+    inputs, threshold = checked.Inputs(config, training=False), config.agent.success_threshold
+
+    async def score(actor: "Actor", _: object, console: Console) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name in inputs.eval_sets:
+            groups, notice = await actor.evaluate(name, 0, summarize, console.status)
+            metrics |= eval_metrics(name, groups, threshold)
+            if notice:
+                console.say(notice)
+        return metrics
+
+    return _with_actor(config, inputs, score)
+
+
+def check(config: Settings) -> None:
+    """Print a rendered prompt, one real group, the prompts' lengths and the memory to expect. Nothing is written."""
+    config = config_file.load(config).for_training(supervised=False)
+    inputs = checked.Inputs(config, training=True)
+    checked.plan(config, inputs.train_sets)
+    from skerry.algorithms.algorithm import Algorithm
+    from skerry.run.check import check
+
+    Algorithm(config.algorithm)
+
+    async def show(actor: "Actor", files: "ModelFiles", console: Console) -> None:
+        console.status("sampling one group")
+        lines: list[tuple[str, ...]] = []
+        try:
+            await check(config, inputs, files, actor, lambda *line: lines.append(line))
+        finally:
+            console.close()
+            for line in lines:
+                Console(live=False, stderr=False).say(*line)
+
+    _with_actor(config, inputs, show)
+
+
+def _with_actor(
+    config: Config, inputs: checked.Inputs, work: Callable[["Actor", "ModelFiles", Console], Awaitable[T]]
+) -> T:
     from skerry.run.actor import Actor
     from skerry.run.engines import Stage
     from skerry.run.model_files import ModelFiles
 
-    actor, device, halt = Actor(config, inputs, ModelFiles(config, inputs.has_images)), DeviceThread(), Halt()
+    files, device, halt = ModelFiles(config, inputs.has_images), DeviceThread(), Halt()
+    actor = Actor(config, inputs, files)
 
-    async def main() -> dict[str, float]:
-        metrics: dict[str, float] = {}
+    async def main() -> T:
         async with AsyncExitStack() as stack:
             await actor.start(Stage(stack, device, halt, console.say))
-            for name in inputs.eval_sets:
-                groups, notice = await actor.evaluate(name, 0, summarize, console.status)
-                metrics |= eval_metrics(name, groups, config.agent.success_threshold)
-                if notice:
-                    console.say(notice)
-        return metrics
+            return await work(actor, files, console)
 
     with Console(live=not config.debug) as console:
         return device.run(halt.guard(main()), halt)

@@ -3,15 +3,18 @@
 import argparse
 import json
 import os
+import shlex
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import skerry
 from skerry.errors import SkerryError, UsageError, printable
 
 WITH_SETTINGS = {
+    "check": "check the settings, tasks and agent on one real group, without training",
     "train": "train a model; the same command resumes an unfinished run",
     "sft": "train on written replies, as a warm start; the same command resumes",
     "eval": "score a model on data.eval, and print the metrics as JSON",
@@ -39,7 +42,7 @@ def _run(argv: list[str]) -> int:
         argv, flags = _split_flags(argv)
     arguments = _parser().parse_args(argv)
     match arguments.command:
-        case "train" | "sft" | "eval" | "syncer":
+        case command if command in WITH_SETTINGS:
             from skerry import config_file
 
             config = config_file.load(arguments.config, flags)
@@ -47,6 +50,23 @@ def _run(argv: list[str]) -> int:
                 _print([skerry.evaluate(config)])
             else:
                 getattr(skerry, arguments.command)(config)
+        case "init":
+            from skerry.starter import init
+
+            files = init(Path(arguments.folder))
+            config_path = shlex.quote(str(files[0]))
+            print(
+                f"Wrote {', '.join(map(str, files))}. Next:\n  skerry check {config_path}\n  skerry train {config_path}"
+            )
+        case "dashboard":
+            from skerry.dashboard import server
+
+            runs = list(map(Path, arguments.runs))
+            server.export(runs, Path(arguments.export)) if arguments.export else server.serve(runs, arguments.port)
+        case "track":
+            from skerry.telemetry.trackers import fill_in
+
+            fill_in(Path(arguments.run), arguments.tensorboard, arguments.wandb)
         case "metrics":
             _print(skerry.metrics(arguments.run))
         case "episodes":
@@ -108,9 +128,18 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, meaning: str, usage: str | None = None) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=meaning, description=meaning, usage=usage)
 
+    command("init", "write a small working project").add_argument("folder", metavar="FOLDER", help="where to put it")
     for name, meaning in WITH_SETTINGS.items():
         usage = "%(prog)s CONFIG.toml [--section.key VALUE ...]"
         command(name, meaning, usage).add_argument("config", metavar="CONFIG.toml", help="the settings")
+    dashboard = command("dashboard", "show runs on a live page")
+    dashboard.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or a folder of runs")
+    dashboard.add_argument("--port", type=int, help="on loopback; by default 7434, or any free one")
+    dashboard.add_argument("--export", metavar="FILE.html", help="write one self-contained file instead")
+    track = command("track", "fill in TensorBoard or W&B from a run")
+    track.add_argument("run", metavar="RUN", help="a run's folder")
+    track.add_argument("--tensorboard", action="store_true", help="write tensorboard/ in that folder")
+    track.add_argument("--wandb", metavar="PROJECT", help="send it to this project")
     command("metrics", "print one JSON object a step").add_argument("run", metavar="RUN", help="a run's folder")
     episodes = command("episodes", "print one JSON object an episode")
     episodes.add_argument("run", metavar="RUN", help="a run's folder")

@@ -14,63 +14,12 @@ from pydantic import (
 
 from skerry.config_agent import AgentConfig, GatewayConfig
 from skerry.config_algorithm import AlgorithmConfig, CriticConfig, LoraConfig, SftConfig
+from skerry.config_data import DataConfig
 from skerry.config_engine import EngineConfig, TrainerConfig
 from skerry.config_islands import IslandsConfig
 from skerry.config_types import Device, Location, Output, Section, as_list
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Source(Section):
-    path: Location
-    """A JSONL file, a folder that holds SPLIT.jsonl, a hub id, or "reasoning_gym:NAME"."""
-    subset: str | None = None
-    """The subset of a hub data set."""
-    split: str | None = None
-    """The split of a hub data set or folder: "train" for training, "test" for evaluation."""
-    weight: PositiveFloat | None = None
-    """This source's share of a mix. Without weights, sources are joined into one list."""
-    args: dict[str, Any] = {}
-    """Settings for a Reasoning Gym data set."""
-    agent: AgentConfig | None = None
-    """Takes the place of [agent] for this source's tasks."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Source) else {"path": value}
-
-
-class DataConfig(Section):
-    train: list[Source] = []
-    """Training tasks: a path, a table {path, subset, split, weight, args, agent}, or a list of either. With
-    agent.env or agent.run it is optional."""
-    eval: dict[str, Source] = {}
-    """Held-out tasks: one source, reported as eval/test, or a table of named ones."""
-    prompt: str = "prompt"
-    """The column of text or chat messages."""
-    answer: str = "answer"
-    """The column that rewards get as `answer`."""
-    images: str | None = None
-    """The column of a task's image or images. By default "images" or "image", if it holds image files or pictures."""
-    system: str | None = None
-    """A system prompt, for chats that have none. agent.run writes its own messages, and does not get it."""
-    shuffle: bool = True
-    """Take each epoch's tasks in a new seeded order."""
-
-    _one_or_many = field_validator("train", mode="before")(as_list)
-
-    @field_validator("eval", mode="before")
-    @classmethod
-    def _name_the_only_set(cls, value: Any) -> Any:
-        named = isinstance(value, dict) and not value.keys() & Source.model_fields.keys()
-        return value if named else {"test": value}
-
-    @model_validator(mode="after")
-    def _all_weights_or_none(self) -> Self:
-        if len({source.weight is None for source in self.train}) > 1:
-            raise ValueError("give every source in data.train a weight, or none")
-        return self
 
 
 class RolloutConfig(Section):
@@ -165,6 +114,21 @@ class CheckpointConfig(Section):
     """Also write and keep the one with the best evaluation score."""
 
 
+class TrackersConfig(Section):
+    tensorboard: bool = False
+    """Write curves to tensorboard/ in the run's folder."""
+    wandb: Annotated[str, Field(min_length=1)] | None = None
+    """The W&B project to send curves to."""
+
+    def chosen(self) -> dict[str, str | None]:
+        """Each one's name, and its project."""
+        return {
+            name: self.wandb if name == "W&B" else None
+            for name, is_on in [("TensorBoard", self.tensorboard), ("W&B", self.wandb)]
+            if is_on
+        }
+
+
 class Config(Section):
     model: Location
     """A hub id or a folder."""
@@ -208,6 +172,7 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     engine: EngineConfig = EngineConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    trackers: TrackersConfig = TrackersConfig()
     islands: IslandsConfig = IslandsConfig()
 
     @model_validator(mode="after")

@@ -11,8 +11,9 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from skerry.config import Config, Source
+from skerry.config import Config
 from skerry.config_agent import AgentConfig
+from skerry.config_data import Source
 from skerry.config_types import ShellText
 from skerry.errors import UsageError, nearest
 

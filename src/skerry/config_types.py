@@ -1,11 +1,14 @@
 """What the config's sections and fields are made of: strictness, and paths relative to the file."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo
+
+FILE_NAME = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|txt|xlsx?|jinja)$", re.IGNORECASE)
 
 
 class ShellText(str):
@@ -35,7 +38,7 @@ def _location(value: Any, info: ValidationInfo) -> Any:
     if not value:
         raise ValueError("it is empty")
     path = _anchor(value, info)
-    is_hub_id = value.count("/") <= 1 and value[0] not in "./~" and not value.endswith((".jsonl", ".json", ".jinja"))
+    is_hub_id = value.count("/") <= 1 and value[0] not in "./~" and not FILE_NAME.search(value)
     return value if is_hub_id and not os.path.exists(path) else str(path)
 
 

@@ -1,8 +1,9 @@
 """The errors that reach users, each with its exit code."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class SkerryError(Exception):
@@ -67,6 +68,23 @@ class ImageCut(ContextOverflow):
     """The limit falls inside an image."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """By its words, since it may have come from another process, and torch on a CPU has no type for it."""
+    return isinstance(error, MemoryError) or bool(
+        re.search(r"out of memory|can't allocate memory|\bMemoryError", str(error))
+    )
+
+
+@contextlib.contextmanager
+def if_out_of_memory(where: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise RunError(f"{where} ran out of memory. {advice}") from error
+        raise
+
+
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` most likely misspells."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
@@ -86,4 +104,8 @@ def first_line(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """Text from users or models, with control characters spelt out so that a terminal cannot obey them."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]",
+        lambda match: ascii(match[0])[1:-1],
+        text,
+    )

@@ -13,6 +13,7 @@ EpisodeDrop = Literal[
     "logprob_misalign",
     "vlm_media_unresolved",
     "vlm_truncation",
+    "bad_row",
     "agent_error",
     "timeout",
     "reward_error",
@@ -33,6 +34,7 @@ class Task:
     answer: Any = None
     images: tuple[Any, ...] = ()
     cast: int = 0  # which of the run's agents plays it
+    problem: str | None = None  # why its row cannot be used
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ class Player:
 
     async def play(self, group: Group) -> None:
         """Fill in the group's episodes. One that fails gets a drop reason; only a `RunError` is raised."""
+        if group.task.problem:
+            group.episodes = [Episode(drop_reason="bad_row", error=group.task.problem) for _ in range(self.group_size)]
+            return
         seed = derive_seed(self.seed, group.task.position) % 2**31  # small enough for any library's generator
         episodes = [asyncio.create_task(self._play_one(group, index, seed)) for index in range(self.group_size)]
         try:

@@ -10,7 +10,7 @@ from skerry.config_agent import AgentConfig, RewardConfig
 from skerry.errors import UsageError, suggestion
 from skerry.runtime.functions import Signature, is_async, reraise_if_stopping, resolve, user_traceback
 
-EPISODE_ARGUMENTS = {"task", "prompt", "completion", "messages", "truncated", "seed"}
+EPISODE_ARGUMENTS = {"task", "prompt", "completion", "messages", "truncated", "seed", "solution_str"}
 GROUP_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 
 

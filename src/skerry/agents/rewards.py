@@ -44,6 +44,7 @@ class Rewards:
             "prompt": task.prompt,
             "answer": task.answer,
             "completion": episode.completion,
+            "solution_str": episode.completion,  # verl's name
             "messages": episode.messages,
             "truncated": episode.truncated,
             "seed": seed,

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from skerry.config import Config, Source
-from skerry.data import sources
+from skerry.config import Config
+from skerry.config_data import Source
+from skerry.data.rows import Rows
 from skerry.data.tasks import TaskSet, missing_column, prompt_problem
 from skerry.errors import UsageError
 from skerry.records import Message
@@ -15,25 +16,25 @@ class ExampleSet(TaskSet):
 
     def __init__(self, source: Source, config: Config, setting: str, cast: int) -> None:
         self._sft = config.sft
+        self.structured = ("tools", config.sft.messages, config.sft.completion or "completion")
         super().__init__(source, config.data, setting, {}, cast=cast)
 
     def replies(self, row: dict[str, Any]) -> int:
         """How many of the chat's last messages may be trained."""
         return len(row.get(self._sft.messages) or _as_chat(row[self._completion(row)], "assistant"))
 
-    def _read(self, source: Source | int, setting: str) -> sources.Rows:
+    def _read(self, source: Source | int, setting: str) -> Rows:
         rows, least = super()._read(source, setting), self._sft.min_reward
         if least is None or setting != "data.train":
             return rows
-        rewards = (rows.get(index).get("reward") for index in range(rows.count))
-        kept = [index for index, reward in enumerate(rewards) if isinstance(reward, int | float) and reward >= least]
+        kept = [index for index, row in rows.scan(everything=True) if _is_at_least(row.get("reward"), least)]
         if not kept:
             raise UsageError(f'sft.min_reward = {least:g}: no row of {setting} has a column "reward" that high.')
         return rows.only(kept)
 
     def _prompt(self, row: dict[str, Any]) -> list[Message]:
         whole = row.get(self._sft.messages)
-        return whole or _as_chat(row[self._config.prompt], "user") + _as_chat(row[self._completion(row)], "assistant")
+        return whole or _as_chat(super()._prompt(row), "user") + _as_chat(row[self._completion(row)], "assistant")
 
     def _is_chat(self, row: dict[str, Any]) -> bool:
         return bool(row.get(self._sft.messages)) or super()._is_chat(row)
@@ -47,7 +48,7 @@ class ExampleSet(TaskSet):
             value = row[column]
             if not isinstance(value, list):
                 return f'column "{column}" must be a list of messages, not {type(value).__name__}.'
-        elif prompt not in row:
+        elif prompt not in row and not self._template:
             found = ", ".join(row)
             return f'no chat in "{column}" and no column "{prompt}" (found: {found}). Set sft.messages or data.prompt.'
         elif problem := super()._problem(row, needed):
@@ -70,3 +71,10 @@ class ExampleSet(TaskSet):
 
 def _as_chat(value: Any, role: str) -> list[Message]:
     return value if isinstance(value, list) else [{"role": role, "content": str(value)}]
+
+
+def _is_at_least(reward: Any, least: float) -> bool:
+    try:
+        return float(reward) >= least  # it is text in a CSV file
+    except (TypeError, ValueError):
+        return False

@@ -1,93 +1,101 @@
-"""Rows from a JSONL file, a folder or the hub."""
+"""Rows from a file, a folder, the hub or Python."""
 
-import hashlib
+import copy
 import json
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
-
-from skerry.config import Source
+from skerry.config_data import Source
+from skerry.data import csv_rows, json_rows
+from skerry.data.rows import Row, Rows, from_arrow
 from skerry.errors import UsageError, first_line, suggestion
 
-MAX_ROW_CHARACTERS = 2**22
 GYM = "reasoning_gym:"
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Rows are parsed when they are asked for, so each caller gets a copy of its own."""
-
-    count: int
-    get: Callable[[int], dict[str, Any]]
-    where: Callable[[int], str]
-    fingerprint: str
-    folder: Path = Path()  # that paths in rows are relative to
-
-    def only(self, kept: list[int]) -> "Rows":
-        get, where = (lambda index: self.get(kept[index])), (lambda index: self.where(kept[index]))
-        return Rows(len(kept), get, where, self.fingerprint, self.folder)
-
-
-def read(source: Source, setting: str, default_split: str) -> Rows:
+def read(source: Source, setting: str, default_split: str, columns: Collection[str] = ()) -> Rows:
+    """`columns` are those that it is expected to have."""
     path, split = Path(source.path), source.split or default_split
-    if source.path.startswith(GYM):
-        return _read_gym(source, setting, split)
-    if source.args:
+    if source.args and not source.path.startswith(GYM):
         raise UsageError(f'{setting}: args are settings for a "{GYM}NAME" source.')
-    if not path.is_absolute():
-        return _read_hub(source, setting, split)
-    if os.path.isdir(path):
-        path /= f"{split}.jsonl"
-    return _read_jsonl(path, setting)
+    if source.rows is not None:
+        rows = _from_python(source.rows.value, setting, split)
+    elif source.path.startswith(GYM):
+        rows = _read_gym(source, setting, split)
+    elif not path.is_absolute():
+        rows = _read_hub(source, setting, split)
+    elif os.path.isfile(path / "state.json") or os.path.isfile(path / "dataset_dict.json"):
+        rows = _read_saved(path, setting, split)
+    else:
+        rows = _read_files(_files_of(path, setting, split) if os.path.isdir(path) else [path], setting, columns)
+    if not rows.count:
+        raise UsageError(f"{setting}: {source.path} has no rows.")
+    return rows
 
 
 def blank(count: int) -> Rows:
     """For an agent that makes its own problems from the seed."""
-    return Rows(count, lambda _: {}, lambda _: "There is no data.train", "blank")
+    return Rows(count, lambda start, stop: [{} for _ in range(start, stop)], lambda _: "There is no data.train")
 
 
-def _read_jsonl(path: Path, setting: str) -> Rows:
+def _files_of(folder: Path, setting: str, split: str) -> list[Path]:
+    whole = [folder / f"{split}{suffix}" for suffix in SUFFIXES if os.path.isfile(folder / f"{split}{suffix}")]
+    parts = sorted([*folder.glob(f"{split}-*.parquet"), *folder.glob(f"data/{split}-*.parquet")])
+    if len(whole) + bool(parts) != 1:
+        found = f"both {whole[0].name} and {[*whole, *parts][1].name}" if whole else f"no file called {split}"
+        raise UsageError(f"{setting}: {folder} has {found}. Name one file.")
+    return whole or parts
+
+
+def _read_files(paths: list[Path], setting: str, columns: Collection[str]) -> Rows:
+    path = paths[0]
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        path.stat()
+        match path.suffix.lower():
+            case ".jsonl" | ".ndjson":
+                return json_rows.read_lines(path)
+            case ".json":
+                return json_rows.read_list(path)
+            case ".csv" | ".tsv":
+                return csv_rows.read(path, columns)
+            case ".parquet":
+                return _read_parquet(paths)
     except OSError as error:
         beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
         hint = suggestion(path.name, beside) if isinstance(error, FileNotFoundError) else ""
-        raise UsageError(f"{setting}: {path}: {error.strerror}.{hint}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: not UTF-8 text. Tasks are read from JSONL saved as UTF-8.") from None
-    # Not splitlines(), which also splits at separators that JSON allows inside a string.
-    lines = text.split("\n")
-    filled = [number for number, line in enumerate(lines) if line.strip()]
+        raise UsageError(f"{setting}: {path}: {error.strerror or error}.{hint}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+    raise UsageError(f"{setting}: {path} must be one of: {', '.join(SUFFIXES)}. Save a spreadsheet as CSV in UTF-8.")
 
-    def where(index: int) -> str:
-        return f"{path}, line {filled[index] + 1}"
 
-    def get(index: int) -> dict[str, Any]:
-        line = lines[filled[index]]
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise UsageError(f"{where(index)}: a row has at most {MAX_ROW_CHARACTERS:,} characters.")
-        try:
-            row = from_json(line)
-        except ValueError as error:
-            cause = str(error).replace("line 1 column", "column")
-            raise UsageError(f"{where(index)}: not valid JSON ({cause}). Each line must hold one object.") from None
-        if not isinstance(row, dict):
-            raise UsageError(f"{where(index)}: each line must hold one JSON object, not a {type(row).__name__}.")
-        return row
+def _read_parquet(paths: list[Path]) -> Rows:
+    import pyarrow as pa
+    from pyarrow import parquet
 
-    if not filled:
-        raise UsageError(f"{setting}: {path} has no rows.")
-    content = "\n".join(lines[number].strip() for number in filled)
-    return Rows(len(filled), get, where, hashlib.sha256(content.encode()).hexdigest(), path.parent)
+    name = str(paths[0]) if len(paths) == 1 else f"{paths[0].parent} ({len(paths)} files)"
+    try:
+        tables = [parquet.ParquetFile(path).read() for path in paths]
+        return from_arrow(pa.concat_tables(tables, promote_options="permissive"), name, paths[0].parent)
+    except pa.ArrowException as error:
+        raise UsageError(f"{name}: not readable as Parquet. ({first_line(error)})") from None
+
+
+def _read_saved(path: Path, setting: str, split: str) -> Rows:
+    import datasets  # slow to import
+
+    try:
+        saved = datasets.load_from_disk(path)
+    except Exception as error:
+        raise UsageError(f"{setting}: {path} does not load as a saved data set. ({first_line(error)})") from None
+    return _from_python(saved, str(path), split)
 
 
 def _read_hub(source: Source, setting: str, split: str) -> Rows:
-    import datasets  # slow to import, and only needed here
+    import datasets
 
     try:
         table = datasets.load_dataset(source.path, source.subset, split=split)
@@ -96,10 +104,33 @@ def _read_hub(source: Source, setting: str, split: str) -> Rows:
             f'{setting} = "{source.path}": there is no such file or folder, '
             f"and it did not load from the hub. ({first_line(error)})"
         ) from error
-    if not len(table):
-        raise UsageError(f'{setting}: the split "{split}" of {source.path} has no rows.')
-    name = f"{source.path} ({split})"
-    return Rows(len(table), table.__getitem__, lambda index: f"{name}, row {index + 1}", f"{name}: {len(table)} rows")
+    return _from_python(table, f"{source.path} ({split})", split)
+
+
+def _from_python(given: Any, name: str, split: str) -> Rows:
+    if isinstance(given, Mapping):
+        if split not in given:
+            raise UsageError(f'{name} has no split "{split}" (found: {", ".join(given)}). Give one as split.')
+        given = given[split]
+    if hasattr(given, "with_format") and hasattr(given, "__len__"):
+        # Through its own indexing, which follows a filter, a shuffle or a selection of columns.
+        arrow = given.with_format("arrow")
+
+        def between(start: int, stop: int) -> list[Row]:
+            return from_arrow(arrow[start:stop], name).between(0, stop - start)
+
+        return Rows(len(given), between, lambda index: f"{name}, row {index + 1}")
+    if not isinstance(given, list | tuple):
+        raise UsageError(f"{name} is a {type(given).__name__}. Give a path, a list of dicts or a Dataset.")
+
+    def get(index: int) -> Row:
+        if not isinstance(given[index], Mapping):
+            raise UsageError(f"{name}, row {index + 1}: each row must be a dict, not a {type(given[index]).__name__}.")
+        return copy.deepcopy(dict(given[index]))
+
+    return Rows(
+        len(given), lambda start, stop: list(map(get, range(start, stop))), lambda index: f"{name}, row {index + 1}"
+    )
 
 
 def _read_gym(source: Source, setting: str, split: str) -> Rows:
@@ -119,8 +150,4 @@ def _read_gym(source: Source, setting: str, split: str) -> Rows:
     except (AssertionError, TypeError, ValueError) as error:
         raise UsageError(f"{setting}: {source.path} does not take these args: {first_line(error)}.") from None
     gym = json.dumps(recipe, sort_keys=True, default=str)
-
-    def get(index: int) -> dict[str, Any]:
-        return entries[index] | {"prompt": entries[index]["question"], "gym": gym}
-
-    return Rows(len(entries), get, lambda index: f"{source.path}, row {index + 1}", gym)
+    return _from_python([entry | {"prompt": entry["question"], "gym": gym} for entry in entries], source.path, split)

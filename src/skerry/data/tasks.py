@@ -3,10 +3,15 @@
 import copy
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
-from skerry.config import DataConfig, Source
+import numpy as np
+
+from skerry.config_data import DataConfig, Source
 from skerry.data import sources
+from skerry.data.columns import Columns, Unreadable
+from skerry.data.rows import Fingerprint, Row, Rows
+from skerry.data.template import PromptTemplate
 from skerry.errors import UsageError, nearest
 from skerry.records import Prompt, Task
 
@@ -14,10 +19,12 @@ IMAGE_FILE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IG
 
 
 class TaskSet:
-    """One source's tasks. Every row is checked at once, so that a bad one cannot stop a run hours in.
+    """One source's tasks. They are checked at once; of very many, a sample is, and the rest as they are drawn.
 
     `needed` maps the arguments that must come from columns to who needs them. `source` may be a count of blank rows.
     """
+
+    structured: tuple[str, ...] = ("tools",)  # columns that may be JSON text, besides the prompt
 
     def __init__(
         self,
@@ -28,23 +35,28 @@ class TaskSet:
         needs_prompt: bool = True,
         cast: int = 0,
     ) -> None:
+        self._config, self._needed, self._needs_prompt, self.cast = config, needed, needs_prompt, cast
+        self._template = PromptTemplate(config.template) if config.template else None
+        names = [config.answer, config.images or "images", *needed, *(self._template.names if self._template else ())]
+        self._columns = Columns(names, (config.prompt, *self.structured))
         self._rows = self._read(source, setting)
-        self._config, self._needs_prompt, self.cast = config, needs_prompt, cast
-        self.weight, self.fingerprint = getattr(source, "weight", None), self._rows.fingerprint
-        self.has_chats, self.has_images = config.system is not None, False
-        for index in range(len(self)):
-            row = self._rows.get(index)
-            if problem := self._problem(row, needed):
-                raise UsageError(f"{self._rows.where(index)}: {problem}")
+        self.weight, self.has_chats, self.has_images = getattr(source, "weight", None), config.system is not None, False
+        fingerprint = Fingerprint(len(self))
+        for index, saved in self._rows.scan():
+            row, prompt = self._checked(index, saved)
+            fingerprint.add(row)
             self.has_chats |= self._is_chat(row)
-            self.has_images |= bool(self._images(row)) or any(_image_parts(self._prompt(row)))
+            self.has_images |= bool(self._images(row)) or any(_image_parts(prompt))
+        self.fingerprint = str(fingerprint)
 
     def __len__(self) -> int:
         return self._rows.count
 
     def task(self, index: int, position: int) -> Task:
-        row = self._rows.get(index)
-        prompt = self._prompt(row)
+        try:
+            row, prompt = self._checked(index, self._rows.get(index))
+        except UsageError as error:
+            return Task(position, {}, "", cast=self.cast, problem=str(error))
         if self.has_images and isinstance(prompt, list):
             prompt = copy.deepcopy(prompt)
             for part in _image_parts(prompt):
@@ -52,12 +64,33 @@ class TaskSet:
         images = tuple(map(self._located, self._images(row)))
         return Task(position, row, prompt, row.get(self._config.answer), images, self.cast)
 
-    def _read(self, source: Source | int, setting: str) -> sources.Rows:
-        split = "train" if setting == "data.train" else "test"
-        return sources.blank(source) if isinstance(source, int) else sources.read(source, setting, split)
+    def hold_out(self, share: float) -> Self:
+        """Gives up some of its tasks. They are the same for every seed, so that runs can be compared."""
+        if len(self) < 2:
+            raise UsageError(f"data.holdout: {self._rows.where(0)} is the only row, so none can be held out.")
+        order, held = np.random.RandomState(0).permutation(len(self)), copy.copy(self)
+        count = min(max(1, round(share * len(self))), len(self) - 1)
+        held._rows, self._rows = self._rows.only(order[:count]), self._rows.only(np.sort(order[count:]))
+        return held
+
+    def _read(self, source: Source | int, setting: str) -> Rows:
+        split, names = (
+            "train" if setting == "data.train" else "test",
+            {n.partition(".")[0] for n in self._columns.names},
+        )
+        return sources.blank(source) if isinstance(source, int) else sources.read(source, setting, split, names)
+
+    def _checked(self, index: int, saved: Row) -> tuple[Row, Prompt]:
+        try:
+            row = self._columns.read(saved)
+            if problem := self._problem(row, self._needed):
+                raise Unreadable(problem)
+            return row, self._prompt(row)
+        except (Unreadable, RecursionError) as error:
+            raise UsageError(f"{self._rows.where(index)}: {error}") from None
 
     def _prompt(self, row: dict[str, Any]) -> Prompt:
-        return row.get(self._config.prompt) or ""
+        return self._template.fill(row) if self._template else row.get(self._config.prompt) or ""
 
     def _is_chat(self, row: dict[str, Any]) -> bool:
         return isinstance(row.get(self._config.prompt), list)
@@ -79,9 +112,12 @@ class TaskSet:
 
     def _problem(self, row: dict[str, Any], needed: Mapping[str, str]) -> str | None:
         prompt, answer = self._config.prompt, self._config.answer
-        if prompt not in row and (self._needs_prompt or prompt != "prompt"):
+        if self._template:
+            if absent := min(self._template.names - row.keys(), default=None):
+                return f'data.template uses "{absent}", but there is no such column (found: {", ".join(row)}).'
+        elif prompt not in row and (self._needs_prompt or prompt != "prompt"):
             return missing_column(row, prompt, "data.prompt", taken=answer)
-        if prompt in row and (problem := prompt_problem(row[prompt])):
+        elif prompt in row and (problem := prompt_problem(row[prompt])):
             return f'column "{prompt}" {problem}.'
         if self._config.images and self._config.images not in row:
             return missing_column(row, self._config.images, "data.images", taken=prompt)
@@ -89,7 +125,7 @@ class TaskSet:
             if name == "answer" and answer not in row:
                 return missing_column(row, answer, "data.answer", taken=prompt)
             if name == "answer" and row[answer] is None:
-                return f'column "{answer}" is null, but {user} needs it.'
+                return f'column "{answer}" is null or empty, but {user} needs it.'
             if name != "answer" and name not in row:
                 match = nearest(name, [*row, "completion", "messages", "truncated"])
                 advice = f'Did you mean "{match}"?' if match else "Add the column, or give it in agent.args."
@@ -112,7 +148,7 @@ def missing_column(row: dict[str, Any], column: str, setting: str, taken: str) -
 
 def prompt_problem(prompt: Prompt) -> str | None:
     if not isinstance(prompt, str | list):
-        return f"must be text or a list of messages, not {'null' if prompt is None else type(prompt).__name__}"
+        return f"must be text or a list of messages, not {'null or empty' if prompt is None else type(prompt).__name__}"
     if not (prompt.strip() if isinstance(prompt, str) else prompt):
         return "is empty"
     for message in prompt if isinstance(prompt, list) else ():

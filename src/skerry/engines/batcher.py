@@ -12,6 +12,7 @@ from skerry.engines.own_runner import OwnRunner
 from skerry.engines.protocol import Request, finish_of
 from skerry.engines.sampling import Generation, sample
 from skerry.engines.shared_runner import SharedRunner, key_dtype
+from skerry.errors import if_out_of_memory
 from skerry.models.loading import ModelSpec
 from skerry.models.policy import Policy
 from skerry.records import Turn
@@ -22,6 +23,7 @@ MOST_CACHE_TOKENS = 2**21  # the prefix tree's bookkeeping takes memory too
 
 
 class Batcher:
+    @if_out_of_memory("Loading the engine's model", "Take a smaller one, or serve it elsewhere: see engine.backend.")
     def __init__(self, spec: ModelSpec, config: EngineConfig, tokenizer: Any, version: int = 0) -> None:
         self._policy = Policy(spec).freeze()
         self._tokenizer, self._max_batch, self._version = tokenizer, config.max_batch, version
@@ -35,6 +37,7 @@ class Batcher:
         """The longest sequence that fits the cache, and why prefixes are not shared (None if they are)."""
         return self._capacity, self._policy.why_unshared
 
+    @if_out_of_memory("It", "Lower engine.cache_tokens, engine.max_batch or engine.prefill_tokens.")
     @torch.inference_mode()
     def step(self, added: dict[int, Request], cancelled: list[int]) -> dict[int, Turn]:
         """Take in and cancel requests, run one forward, and return the turns that it finished."""
@@ -84,12 +87,15 @@ class Batcher:
         return key
 
 
-def _default_capacity(policy: Policy) -> int:
-    config = policy.model.config.get_text_config()
+def cache_bytes_a_token(config: Any, device: torch.device, dtype: torch.dtype) -> int:
     heads = getattr(config, "num_attention_heads", 1)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
-    token_bytes = config.num_hidden_layers * key_heads * head_dim * (key_dtype(policy).itemsize + policy.dtype.itemsize)
+    return config.num_hidden_layers * key_heads * head_dim * (key_dtype(device, dtype).itemsize + dtype.itemsize)
+
+
+def _default_capacity(policy: Policy) -> int:
+    token_bytes = cache_bytes_a_token(policy.model.config.get_text_config(), policy.device, policy.dtype)
     if policy.device.type == "cpu":
         budget = CPU_CACHE_BYTES
     else:

@@ -154,7 +154,7 @@ class _Step:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if self._layer == len(self._pools):
-            self._pools.append(Pool(key[:0].to(key_dtype(self._policy)), value[:0]))
+            self._pools.append(Pool(key[:0].to(key_dtype(key.device, self._policy.dtype)), value[:0]))
         if len((pool := self._pools[self._layer]).keys) < self._slots:
             pool = self._pools[self._layer] = Pool(*(_grown(part, self._slots) for part in pool))
         pool.keys.index_copy_(0, self._written, key.to(pool.keys.dtype))
@@ -185,9 +185,9 @@ def _paged_attention(device: torch.device) -> Any:
         return None
 
 
-def key_dtype(policy: Policy) -> torch.dtype:
+def key_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """A CPU's sparse products take only fp32."""
-    return torch.float32 if policy.device.type == "cpu" else policy.dtype
+    return torch.float32 if device.type == "cpu" else dtype
 
 
 def _grown(tensor: Tensor, rows: int) -> Tensor:

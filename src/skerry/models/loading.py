@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from skerry.config_algorithm import LoraConfig
-from skerry.errors import UsageError, first_line, suggestion
+from skerry.errors import UsageError, first_line, is_out_of_memory, suggestion
 from skerry.runtime.allocator import outside_the_heap
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -72,9 +72,9 @@ def _loading(name: str, what: str, setting: str) -> Iterator[None]:
     transformers.utils.logging.disable_progress_bar()
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise UsageError(
             f'{setting} = "{name}": cannot load its {what}. '
             f"It must be a folder or a hub id of a causal language model. ({first_line(error)})"
@@ -136,6 +136,11 @@ def load_model(spec: ModelSpec) -> Any:
     return model.eval()
 
 
+def skeleton(spec: ModelSpec) -> Any:
+    """The model's shapes, without its weights."""
+    return _read(spec, "meta")
+
+
 def decoder_layers(model: Any) -> dict[str, Any]:
     inside = {*model.get_decoder().modules()}
     return {name: m for name, m in model.named_modules() if isinstance(m, GradientCheckpointingLayer) and m in inside}
@@ -160,7 +165,7 @@ def _read(spec: ModelSpec, device_map: Any = None) -> Any:
 
 def _read_share(spec: ModelSpec, index: int, count: int) -> Any:
     """Every `count`th layer. The others' tensors have their shapes, but take no memory."""
-    names = decoder_layers(_read(spec, "meta"))
+    names = decoder_layers(skeleton(spec))
     places = {"": "cpu"} | {name: "cpu" if number % count == index else "meta" for number, name in enumerate(names)}
     # It would add hooks that run the model across those two "devices".
     with mock.patch("transformers.modeling_utils.accelerate_dispatch"):

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from pathlib import Path
 
-from skerry.config import Source
+from skerry.config_data import Source
 from skerry.errors import UsageError
 from skerry.records import Episode, Group, Task
 from skerry.telemetry import store, tape

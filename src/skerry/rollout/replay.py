@@ -19,7 +19,7 @@ class Recording:
         self._folder, self._offsets = folder, defaultdict[int, list[int]](list)
         for group, step, reason in books.ends:
             if reason is None:
-                self._offsets[step].append(books.settled[group]["stored"])
+                self._offsets[step].append(books.stored[group])
         self.steps = len(self._offsets)
         if not self.steps:
             raise UsageError(f"replay: {folder} has no trained step.")

@@ -24,7 +24,7 @@ from skerry.training.checkpoints import Checkpoints, write_atomically
 FIXED = (
     *("command", "sft.batch_size", "sft.messages", "sft.completion", "sft.min_reward"),
     *("model", "seed", "replay", "chat_template", "chat_template_kwargs"),
-    *("data.train", "data.prompt", "data.answer", "data.system", "data.shuffle"),
+    *("data.train", "data.prompt", "data.answer", "data.system", "data.shuffle", "data.holdout", "data.template"),
     *("agent.reward", "agent.args", "agent.success", "agent.success_threshold"),
     *("agent.tools", "agent.env", "agent.run", "data.images", "vision", "processor_kwargs"),
     *("rollout.groups_per_step", "rollout.group_size", "rollout.temperature", "rollout.max_staleness"),
@@ -91,6 +91,8 @@ class RunFolder:
                 ledger.step = step
                 for path, cause in self.checkpoints.damaged.items():
                     ledger.notice(f"The checkpoint {path.name} is damaged ({cause}), and was set aside.")
+                if self._was_killed:
+                    ledger.notice("The last start was killed. If memory ran out, lower trainer.micro_batch_tokens.")
                 ledger.notice(
                     f"Resuming after step {step}." if step else "No checkpoint to resume from: starting over."
                 )
@@ -112,6 +114,7 @@ class RunFolder:
         if self.checkpoint or has_model or has_joined or was.get("command") == "syncer":
             refuse_changes(self.fixed, was, self.path)
         last = tape.last_event(self.path)
+        self._was_killed = last.get("event") not in ("run_finished", "run_stopped", "elastic_leave")
         self.is_finished = has_model and last.get("event") == "run_finished" and last["steps"] >= self.steps
         if self.is_finished or self._is_island:
             return

@@ -4,10 +4,12 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from skerry.agents.cast import Cast
-from skerry.config import Config, Source
+from skerry.config import Config
 from skerry.config_agent import AgentConfig
+from skerry.config_data import Source
 from skerry.data.order import TaskOrder, Tasks
 from skerry.data.tasks import TaskSet
 from skerry.errors import UsageError, suggestion
@@ -29,16 +31,18 @@ class Inputs:
         if is_blank and not evals and config.eval.max_tasks:
             evals["test"] = config.eval.max_tasks
         if training and not train:
-            raise UsageError("data.train is required: a JSONL file, a folder or a hub id.")
+            raise UsageError("data.train is required: a file, a folder or a hub id.")
         if training and is_blank and not (config.steps or config.islands.syncer):
             raise UsageError("steps is required, since without data.train there are no epochs.")
-        if not training and not evals:
-            advice = "or else eval.max_tasks" if is_blank else "a JSONL file, a folder or a hub id"
+        if not training and not evals and not data.holdout:
+            advice = "or else eval.max_tasks" if is_blank else "a file, a folder or a hub id"
             raise UsageError(f"data.eval is required: {advice}.")
-        if not config.is_scored and any(not getattr(source, "agent", None) for source in evals.values()):
+        scored = train if data.holdout else evals.values()
+        if not config.is_scored and any(not getattr(source, "agent", None) for source in scored):
             raise UsageError("data.eval needs agent.reward, to score the model by.")
-        self.train_sets = [self._tasks(source, "data.train") for source in train if training]
+        self.train_sets = [self._tasks(source, "data.train") for source in train if training or data.holdout]
         self.eval_sets = {name: self._tasks(source, "data.eval") for name, source in evals.items()}
+        self.eval_sets |= held_out(self.train_sets, data.holdout)
         self.has_images = any(tasks.has_images for tasks in [*self.train_sets, *self.eval_sets.values()])
 
     def _tasks(self, source: Source | int, setting: str) -> TaskSet:
@@ -50,6 +54,13 @@ class Inputs:
         index = self._sections.index(section)
         cast = self.casts[index]
         return TaskSet(source, config.data, setting, cast.columns, cast.agent.needs_prompt, index)
+
+
+def held_out(sets: Sequence[Any], share: float) -> dict[str, Any]:
+    if share and not all(isinstance(tasks, TaskSet) for tasks in sets):
+        raise UsageError("data.holdout does not work on a run's episodes. Give data.eval.")
+    names = ["test"] if len(sets) == 1 else [f"test-{number}" for number in range(1, len(sets) + 1)]
+    return {name: tasks.hold_out(share) for name, tasks in zip(names, sets, strict=True) if share}
 
 
 def plan(config: Config, sets: Sequence[Tasks]) -> tuple[Plan, int]:

@@ -1,5 +1,6 @@
 """`skerry syncer`, and what it and its islands must agree on."""
 
+import asyncio
 import hashlib
 import json
 from contextlib import AsyncExitStack
@@ -17,6 +18,7 @@ from skerry.islands.merge import Globals
 from skerry.islands.syncer import Syncer
 from skerry.run.folder import fixed_settings, refuse_changes
 from skerry.run.model_files import ModelFiles
+from skerry.run.tracking import track
 from skerry.runtime.device_thread import DeviceThread
 from skerry.runtime.halt import Halt
 from skerry.telemetry import tape
@@ -80,18 +82,22 @@ def run_syncer(config: Config, folder: Path, history: list[tape.Event], console:
             facts = {"format": tape.FORMAT, "skerry": __version__, "fixed": fixed, "url": url, "steps": config.rounds}
             facts |= {"step": syncer.round, "success_threshold": config.agent.success_threshold}
             events.write("run_resumed" if history else "run_started", tape_offset=events.size, **facts)
+            track(config.trackers, folder, stack, console.say)
             console.say(
                 f"Listening on {url}. Start islands with --islands.syncer URL --islands.name NAME --output FOLDER"
             )
             await syncer.run()
+            await asyncio.wrap_future(device.submit(export))
+            events.write("run_finished", step=config.rounds, steps=config.rounds)
 
-    with tape.Tape(folder, console) as events:
-        write_atomically(folder / "config.toml", config_file.dumps(config))
-        device.run(halt.guard(main()), halt)
+    def export() -> None:
         if config.lora.is_on:
             with atomic_folder(folder / "adapter") as target:
                 models.save(target, None)
         with atomic_folder(folder / "model") as target:
             models.export(target, Chat(files.renderer.tokenizer, config.chat_template_kwargs), config.export_precision)
-        events.write("run_finished", step=config.rounds, steps=config.rounds)
+
+    with tape.Tape(folder, console) as events:
+        write_atomically(folder / "config.toml", config_file.dumps(config))
+        device.run(halt.guard(main()), halt)
     console.say(f"Finished. The model is in {folder / 'model'}")

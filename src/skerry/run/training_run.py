@@ -22,6 +22,7 @@ from skerry.run.actor import Actor
 from skerry.run.engines import Stage
 from skerry.run.folder import RunFolder
 from skerry.run.model_files import ModelFiles
+from skerry.run.tracking import track
 from skerry.run.tutor import Tutor
 from skerry.runtime.halt import Halt
 from skerry.runtime.hosts import Host, ThreadHost
@@ -30,7 +31,7 @@ from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
 from skerry.telemetry.tape import Event
 from skerry.training import team
-from skerry.training.checkpoints import atomic_folder
+from skerry.training.checkpoints import atomic_folder, write_atomically
 from skerry.training.export import Chat
 from skerry.training.models import Specs
 from skerry.training.optimizer import learning_rates
@@ -87,6 +88,9 @@ class TrainingRun:
         self.tape, self.ledger, self._evaluations = stack.enter_context(
             folder.open(self._console, self._files.vocabulary)
         )
+        track(config.trackers, folder.path, stack, self._console.say)
+        if tokenizer := getattr(self._files.renderer.tokenizer, "backend_tokenizer", None):
+            write_atomically(folder.path / "episodes/tokenizer.json", tokenizer.to_str())  # to show tokens by
         self._notice = self.ledger.notice
         for notice in self._early_notices:
             self._notice(notice)

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from skerry.agents.demonstrations import Demonstrator
 from skerry.agents.messages import opening
-from skerry.config import Config, Source
+from skerry.config import Config
+from skerry.config_data import Source
 from skerry.data.examples import ExampleSet
 from skerry.errors import BadMessages, MediaUnresolved, RunError, UsageError
 from skerry.records import Episode, Group, Task
 from skerry.rollout.best_episodes import BestEpisodes
-from skerry.run.inputs import check_model_folder
+from skerry.run.inputs import check_model_folder, held_out
 from skerry.telemetry import tape
 
 if TYPE_CHECKING:
@@ -25,10 +26,11 @@ class Tutor:
         if config.replay:
             raise UsageError("replay is for `skerry train`. To learn from a run's episodes, set data.train to it.")
         if not config.data.train:
-            raise UsageError("data.train is required: a JSONL file, a folder, a hub id or a run's folder.")
+            raise UsageError("data.train is required: a file, a folder, a hub id or a run's folder.")
         self._config, self._sets = config, list[ExampleSet | BestEpisodes]()
         self.train_sets = [self._add(source, "data.train") for source in config.data.train]
         self.eval_sets = {name: self._add(source, "data.eval") for name, source in config.data.eval.items()}
+        self.eval_sets |= held_out(self.train_sets, config.data.holdout)
         self.has_images = any(examples.has_images for examples in self._sets)
 
     def prepare(self, files: "ModelFiles") -> None:
@@ -72,6 +74,8 @@ class Tutor:
 
     def _episode(self, task: Task) -> Episode:
         examples = self._sets[task.cast]
+        if task.problem:
+            return Episode(drop_reason="bad_row", error=task.problem)
         if isinstance(examples, BestEpisodes):
             return self._demonstrator.fitted(examples.episode(task))
         try:

@@ -1,5 +1,6 @@
 """The live progress display, on standard error. Like every report, it knows only the tape's events."""
 
+import math
 from collections.abc import Iterable
 from typing import Self
 
@@ -7,9 +8,11 @@ from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from skerry.errors import printable
+from skerry.telemetry.diagnosis import Diagnosis
 from skerry.telemetry.metrics import MetricsReader, Row
 from skerry.telemetry.tape import Event
 
+QUIET_STEPS = 50
 COLUMNS = {
     "rollout/episode_raw_reward": "reward {:.3f}",
     "rollout/response_len/mean": "length {:.1f}",
@@ -23,8 +26,8 @@ COLUMNS = {
 
 
 class Console:
-    def __init__(self, live: bool = True) -> None:
-        self._terminal = Terminal(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    def __init__(self, live: bool = True, stderr: bool = True) -> None:
+        self._terminal = Terminal(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar = Progress(
             *(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()),
             TextColumn("{task.description}", markup=False),
@@ -36,7 +39,8 @@ class Console:
             disable=not (live and self._terminal.is_terminal),
         )
         self._task = self._bar.add_task("loading", total=None)
-        self._reader = MetricsReader()
+        self._reader, self._diagnosis = MetricsReader(), Diagnosis()
+        self._found_at: dict[str, float] = {}
         self._running: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -44,6 +48,9 @@ class Console:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._bar.live.stop()
 
     def say(self, text: str, style: str | None = None) -> None:
@@ -54,7 +61,8 @@ class Console:
 
     def catch_up(self, history: Iterable[Event]) -> None:
         for event in history:
-            self._reader.feed(event)
+            if (row := self._reader.feed(event)) and event["event"] == "step_trained":
+                self._diagnosis.add(row)
 
     def __call__(self, event: Event) -> None:
         row = self._reader.feed(event)
@@ -67,6 +75,7 @@ class Console:
             case "step_trained" if row:
                 self._bar.update(self._task, completed=event["step"])
                 self.say(_step_line(row))
+                self._diagnose(row)
             case "evaluated" | "loss_measured" as kind if row:
                 name = f"eval/{event['set']}"
                 errors = f"  ({row[f'{name}-error_ratio']:.1%} errors)" if row[f"{name}-error_ratio"] else ""
@@ -86,6 +95,14 @@ class Console:
                 self.say(f"Joined the pool in round {event['round']}.")
             case "notice":
                 self.say(event["text"], "yellow")
+
+    def _diagnose(self, row: Row) -> None:
+        """A finding is said once, and again only if it comes back after a long time."""
+        self._diagnosis.add(row)
+        for name, text in self._diagnosis.findings().items():
+            if row["step"] - self._found_at.get(name, -math.inf) > QUIET_STEPS:
+                self.say(text, "yellow")
+            self._found_at[name] = row["step"]
 
 
 def _step_line(row: Row) -> str:

@@ -1,9 +1,12 @@
 """Metrics as a function of the tape's events. What is unknown is absent, never 0."""
 
+import functools
 import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain, compress
+from operator import itemgetter, le, mul, truediv
 from typing import Any
 
 from skerry.telemetry.tape import Event
@@ -13,25 +16,47 @@ Summary = dict[str, Any]  # of one group: see `store.summarize`
 SCORED_DROPS = {"dynamic_filter", "stale"}  # such groups' rewards say as much about the policy as any
 
 
+class Columns(dict[str, list[Any]]):
+    """Each quantity over the usable episodes of some groups. It is put together when it is first asked for."""
+
+    def __init__(self, groups: Sequence[Summary]) -> None:
+        self.groups, reasons = groups, [*chain.from_iterable(map(itemgetter("drop_reason"), groups))]
+        self.drops = [*filter(None, reasons)]
+        self._is_usable = [not reason for reason in reasons] if self.drops else None
+
+    def __missing__(self, name: str) -> list[Any]:
+        return self.setdefault(name, self._usable(map(itemgetter(name), self.groups)))
+
+    def part(self, name: str) -> list[float]:
+        values = self._usable(group["parts"].get(name) or [None] * len(group["reward"]) for group in self.groups)
+        return [value for value in values if value is not None] if None in values else values
+
+    def _usable(self, lists: Iterable[list[Any]]) -> list[Any]:
+        values = chain.from_iterable(lists)
+        return list(compress(values, self._is_usable) if self._is_usable else values)
+
+
 class MetricsReader:
     """Takes events in order. It holds only the groups that are still open."""
 
     def __init__(self) -> None:
         self._open: dict[str, Summary] = {}
+        self._started: dict[str, float] = {}
         self._dropped: list[tuple[str, Summary]] = []
         self._threshold = 1.0
 
     def feed(self, event: Event) -> Row | None:
         """The metrics that this event completes, with their step."""
         match event["event"]:
+            case "group_started":
+                self._started[event["group"]] = event["time"]
+            case "group_settled":
+                self._open[event["group"]] = event
+            case "group_dropped":
+                del self._started[event["group"]]
+                self._dropped.append((event["reason"], self._open.pop(event["group"], {})))
             case "run_started" | "run_resumed":
                 self._threshold = event["success_threshold"]
-            case "group_started":
-                self._open[event["group"]] = {"started": event["time"]}
-            case "group_settled":
-                self._open[event["group"]] |= event
-            case "group_dropped":
-                self._dropped.append((event["reason"], self._open.pop(event["group"])))
             case "step_trained":
                 return self._step(event)
             case "round_merged":
@@ -48,21 +73,23 @@ class MetricsReader:
     def _step(self, event: Event) -> Row:
         trained = [self._open.pop(group) for group in event["groups"]]
         dropped, self._dropped = self._dropped, []
-        scored = trained + [group for reason, group in dropped if reason in SCORED_DROPS and "reward" in group]
-        everything = trained + [group for _, group in dropped]
-        drops = Counter(reason for reason, _ in dropped)
-        drops.update(r for group in everything for r in group.get("drop_reason", ()) if r and r != "prompt_too_long")
+        also_scored = [group for reason, group in dropped if reason in SCORED_DROPS and group]
+        columns, started = Columns(trained), min(map(self._started.pop, event["groups"]))
+        reasons = (
+            [*columns.drops, *Columns([group for _, group in dropped if group]).drops] if dropped else columns.drops
+        )
+        drops = Counter([reason for reason, _ in dropped] + [r for r in reasons if r != "prompt_too_long"])
         staleness = [
             event["step"] - 1 - group["oldest_version"] for group in trained if group["oldest_version"] is not None
         ]
         row = (
-            _reward_metrics(scored, self._threshold)
-            | _episode_metrics(trained, self._threshold)
+            _reward_metrics(Columns(trained + also_scored) if also_scored else columns, self._threshold)
+            | _episode_metrics(columns, self._threshold)
             | {f"rollout/dropped/{reason}": count for reason, count in sorted(drops.items())}
             | {"rollout/staleness/mean": _mean(staleness), "rollout/staleness/max": max(staleness, default=None)}
             | _train_metrics(event["report"])
             | _critic_metrics(event["report"].get("critic"))
-            | _perf_metrics(event, trained)
+            | _perf_metrics(event, columns, started)
         )
         return {"step": event["step"]} | _known(row)
 
@@ -79,64 +106,73 @@ def rows(events: Iterable[Event]) -> list[Row]:
 def eval_metrics(name: str, groups: Sequence[Summary], threshold: float) -> Row:
     """An episode that failed stays in the denominator, and is shown as an error."""
     rewards = [reward for group in groups for reward in group["reward"]]
-    scored = [reward for reward in rewards if reward is not None]
+    scored, columns = [reward for reward in rewards if reward is not None], Columns(groups)
     successes = [[-math.inf if value is None else value for value in group["success"]] for group in groups]
     return _known(
         {
             f"eval/{name}": math.fsum(scored) / len(rewards),
             **{f"eval/{name}-pass@{k}": value for k, value in pass_at_k(successes, threshold).items()},
             f"eval/{name}-error_ratio": (len(rewards) - len(scored)) / len(rewards),
-            f"eval/{name}-truncated_ratio": _mean(_column(groups, "truncated")),
-            f"eval/{name}-response_len": _mean(_column(groups, "tokens")),
+            f"eval/{name}-truncated_ratio": _mean(columns["truncated"]),
+            f"eval/{name}-response_len": _mean(columns["tokens"]),
         }
     )
 
 
 def pass_at_k(groups: Sequence[Sequence[float]], threshold: float) -> dict[int, float]:
     """For K = 1, 2, 4 ... n, over the groups that have at least K episodes."""
-    counts = [(len(group), sum(value >= threshold for value in group)) for group in groups if group]
-    largest = max((size for size, _ in counts), default=0)
-    ks = sorted({2**power for power in range(largest.bit_length())} | {largest} - {0})
-    return {k: statistics.fmean([1 - math.comb(n - c, k) / math.comb(n, k) for n, c in counts if n >= k]) for k in ks}
+    is_right = functools.partial(le, threshold)
+    counts = [(len(group), sum(map(is_right, group))) for group in groups if group]
+    largest = max(counts, default=(0, 0))[0]
+    ks = tuple(sorted({2**power for power in range(largest.bit_length())} | {largest} - {0}))
+    by_k = zip(*(_chances(size, right, ks) for size, right in counts), strict=True)
+    known = (chances if None not in chances else [c for c in chances if c is not None] for chances in by_k)
+    return {k: math.fsum(chances) / len(chances) for k, chances in zip(ks, known, strict=True)}
 
 
-def _reward_metrics(groups: Sequence[Summary], threshold: float) -> dict[str, float | None]:
-    if not (groups := [group for group in groups if None not in _usable(group, group["reward"])]):
-        return {}  # supervised training and distillation need no rewards
-    rewards, samples = _column(groups, "reward"), _column(groups, "samples")
-    parts: dict[str, list[float]] = defaultdict(list)
-    for group in groups:
-        for name, values in group["parts"].items():
-            parts[name] += [value for value in _usable(group, values) if value is not None]
-    successes = [[value for value in group["success"] if value is not None] for group in groups]
+@functools.lru_cache(4096)
+def _chances(size: int, right: int, ks: tuple[int, ...]) -> tuple[float | None, ...]:
+    return tuple(1 - math.comb(size - right, k) / math.comb(size, k) if size >= k else None for k in ks)
+
+
+def _reward_metrics(columns: Columns, threshold: float) -> dict[str, float | None]:
+    if None in columns["reward"]:  # supervised training and distillation need no rewards
+        columns = Columns([group for group in columns.groups if None not in Columns([group])["reward"]])
+    groups, rewards, samples = columns.groups, columns["reward"], columns["samples"]
+    if not groups:
+        return {}
+    successes = (group["success"] for group in groups)
+    known = [values if None not in values else [value for value in values if value is not None] for values in successes]
     return {
         "rollout/episode_raw_reward": _mean(rewards),
-        "rollout/raw_reward": statistics.fmean(rewards, samples),
-        **{f"rollout/reward/{name}": _mean(values) for name, values in parts.items()},
-        "rollout/zero_std_ratio": _mean([len(set(group["reward"]) - {None}) == 1 for group in groups]),
-        **{f"passrate/pass@{k}": value for k, value in pass_at_k(successes, threshold).items()},
+        "rollout/raw_reward": math.fsum(map(mul, rewards, samples)) / sum(samples),
+        **{
+            f"rollout/reward/{name}": _mean(columns.part(name))
+            for name in dict.fromkeys(chain.from_iterable(g["parts"] for g in groups))
+        },
+        "rollout/zero_std_ratio": _mean([len({*group["reward"], None}) == 2 for group in groups]),
+        **{f"passrate/pass@{k}": value for k, value in pass_at_k(known, threshold).items()},
     }
 
 
-def _episode_metrics(groups: Sequence[Summary], threshold: float) -> dict[str, float | None]:
-    lengths, successes = _column(groups, "tokens"), _column(groups, "success")
-    correct = [
-        (length, logprob)
-        for length, logprob, success in zip(lengths, _column(groups, "logprob"), successes, strict=True)
-        if success is not None and success >= threshold
-    ]
+def _episode_metrics(columns: Columns, threshold: float) -> dict[str, float | None]:
+    lengths, successes = columns["tokens"], columns["success"]
+    is_correct, ordered = [success is not None and success >= threshold for success in successes], sorted(lengths)
+    correct = [*compress(lengths, is_correct)]
     return {
         "rollout/num_episodes": len(lengths),
-        "rollout/num_training_samples": sum(_column(groups, "samples")),
-        "rollout/response_len/mean": _mean(lengths),
-        "rollout/response_len/median": statistics.median(lengths),
-        "rollout/response_len/max": max(lengths),
-        "rollout/response_len/min": min(lengths),
-        "rollout/truncated_ratio": _mean(_column(groups, "truncated")),
-        "rollout/turns": _mean(_column(groups, "turns")),
-        "rollout/correct/count": len(correct) if any(success is not None for success in successes) else None,
-        "rollout/correct/response_len": _mean([length for length, _ in correct]),
-        "rollout/correct/neg_log_prob": _mean([-logprob / length for length, logprob in correct]),
+        "rollout/num_training_samples": sum(columns["samples"]),
+        "rollout/response_len/mean": sum(lengths) / len(lengths),
+        "rollout/response_len/median": statistics.median(ordered),
+        "rollout/response_len/max": ordered[-1],
+        "rollout/response_len/min": ordered[0],
+        "rollout/truncated_ratio": sum(columns["truncated"]) / len(lengths),
+        "rollout/turns": sum(columns["turns"]) / len(lengths),
+        "rollout/correct/count": len(correct) if successes.count(None) < len(successes) else None,
+        "rollout/correct/response_len": _ratio(sum(correct), len(correct)),
+        "rollout/correct/neg_log_prob": _ratio(
+            -math.fsum(map(truediv, compress(columns["logprob"], is_correct), correct)), len(correct)
+        ),
     }
 
 
@@ -147,7 +183,7 @@ def _train_metrics(report: dict[str, Any]) -> dict[str, float | None]:
         "train/loss": _mean(report["losses"]),
         "train/grad_norm": _mean(report["grad_norms"]),
         "train/lr": report["lr"],
-        **{f"train/{name}": total / tokens for name, total in sums.items()},
+        **{f"train/{name}": total / tokens for name, total in sums.items() if total is not None},
         "train/computed_tokens": tokens,
         "train/skipped_updates": report["skipped_updates"],
     }
@@ -160,29 +196,19 @@ def _critic_metrics(report: dict[str, Any] | None) -> dict[str, float | None]:
     return found | {"train/critic/explained_variance": report.get("explained_variance")}
 
 
-def _perf_metrics(event: Event, trained: Sequence[Summary]) -> dict[str, float | None]:
+def _perf_metrics(event: Event, trained: Columns, started: float) -> dict[str, float | None]:
     seconds, report = event["seconds"], event["report"]
     packed = _ratio(report["packed_tokens"], report["unpacked_tokens"])
     return {
         "perf/step_time": seconds["step"],
-        "perf/rollout_time": max(group["time"] for group in trained) - min(group["started"] for group in trained),
+        "perf/rollout_time": max(map(itemgetter("time"), trained.groups)) - started,
         "perf/train_time": seconds["train"],
         "perf/wait_time_ratio": _ratio(seconds["wait"], seconds["step"]),
         "perf/islands_wait_time": seconds.get("islands_wait"),
         "perf/islands_codec_time": seconds.get("islands_codec"),
-        "perf/tokens_per_sec": _ratio(sum(_column(trained, "tokens")), seconds["step"]),
+        "perf/tokens_per_sec": _ratio(sum(trained["tokens"]), seconds["step"]),
         "perf/shared_token_ratio": None if packed is None else 1 - packed,
     }
-
-
-def _usable(group: Summary, values: list[Any]) -> list[Any]:
-    reasons = group["drop_reason"]
-    return [value for value, reason in zip(values, reasons, strict=True) if not reason] if any(reasons) else values
-
-
-def _column(groups: Sequence[Summary], name: str) -> list[Any]:
-    """One quantity, over the usable episodes."""
-    return [value for group in groups for value in _usable(group, group[name])]
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -1,12 +1,13 @@
 """A pool of islands, by its syncer's tape. The syncer itself keeps no other state of it."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from skerry.draws import Draws
-from skerry.telemetry.books import Books
+from skerry.telemetry.books import Books, audit
 from skerry.telemetry.tape import Event
 
 
@@ -59,33 +60,43 @@ class Pool:
 class PoolBooks(Pool):
     """For the audit."""
 
-    def __init__(self, events: Iterable[Event]) -> None:
+    def __init__(self, events: Iterable[Event] = ()) -> None:
         super().__init__()
         self._tasks: Counter[str] = Counter()
         self._merged: dict[str, list[int]] = defaultdict(list)  # by island
-        self.problems: list[str] = []
         for event in events:
-            self._count(event)
             self.apply(event)
 
-    def settle(self, island: Books) -> None:
-        """A step counts as trained once it is merged. An island that was killed could not note that itself."""
-        accepted = self.accepted_step[island.island or ""]
-        is_live = any(member.island == island.island for member in self.members.values())
-        island.discard(accepted, "pending" if is_live else "unmerged")
-        waiting = [task for push in self.pending.values() if push["island"] == island.island for task in push["tasks"]]
-        if sorted(island.trained_tasks()) != sorted(self._merged[island.island or ""] + waiting):
-            self.problems.append(f"the tasks that {island.island} trained are not those that the syncer took from it")
+    def apply(self, event: Event) -> None:
+        self._count(event)
+        super().apply(event)
 
-    def report(self) -> dict[str, Any]:
-        merged = Counter(task for tasks in self._merged.values() for task in tasks)
-        self.problems += [f"task {task} was merged {count} times" for task, count in merged.items() if count > 1]
+    def audit(self, islands: dict[str, Books]) -> dict[str, Any]:
+        settled = {path: self._settled(island) for path, island in islands.items()}
+        report, merged = audit(settled), Counter(task for tasks in self._merged.values() for task in tasks)
+        problems = report["problems"] + [f"task {task} was merged {n} times" for task, n in merged.items() if n > 1]
+        for path, island in settled.items():
+            waiting = [
+                task for push in self.pending.values() if push["island"] == island.island for task in push["tasks"]
+            ]
+            if sorted(island.trained_tasks()) != sorted(self._merged[island.island or ""] + waiting):
+                problems.append(f"{path}: the tasks that it trained are not those that the syncer took from it")
         pending = sum(len(member.leases) for member in self.members.values())
         pending += sum(len(push["tasks"]) for push in self.pending.values())
         fates = {"merged": merged.total(), "pending": pending} | {k: self._tasks[k] for k in ("dropped", "returned")}
         if sum(fates.values()) != self._tasks["leased"]:
-            self.problems.append("the tasks that were leased are not those merged, pending, dropped and returned")
-        return {"leased": self._tasks["leased"]} | fates
+            problems.append("the tasks that were leased are not those merged, pending, dropped and returned")
+        return (
+            {"tasks": {"leased": self._tasks["leased"]} | fates}
+            | report
+            | {"balanced": not problems, "problems": problems}
+        )
+
+    def _settled(self, island: Books) -> Books:
+        """A step counts as trained once the syncer has it. An island that was killed could not note the rest."""
+        is_live, island = any(member.island == island.island for member in self.members.values()), copy.copy(island)
+        island.discard(self.accepted_step.get(island.island or "", 0), "pending" if is_live else "unmerged")
+        return island
 
     def _count(self, event: Event) -> None:
         match event["event"]:

@@ -17,33 +17,24 @@ Folder = str | os.PathLike[str]
 
 def metrics(run: Folder) -> list[Row]:
     """One dict a step."""
-    return rows(tape.read(Path(run)))
+    return rows(tape.stream(Path(run)))
 
 
 def audit(*runs: Folder) -> dict[str, Any]:
     """Where every group and episode went, and whether the books balance."""
-    tapes = {os.path.abspath(run): tape.read(Path(run)) for run in runs}
-    syncers = [path for path, events in tapes.items() if tape.is_syncers(events)]
-    if len(syncers) > 1:
-        raise UsageError("Give one syncer's folder, with those of its islands.")
-    pool = PoolBooks(tapes.pop(syncers[0])) if syncers else None
+    tapes = {os.path.abspath(run): tape.stream(Path(run)) for run in runs}
+    pools = [PoolBooks(tapes.pop(path)) for path in list(tapes) if tape.is_syncers(tape.first_event(Path(path)))]
     ledgers = {path: books.Books(events) for path, events in tapes.items()}
-    if pool is None:
-        return books.audit(ledgers)
-    for ledger in ledgers.values():
-        pool.settle(ledger)
-    report: dict[str, Any] = {"tasks": pool.report()} | books.audit(ledgers)
-    return report | {
-        "balanced": report["balanced"] and not pool.problems,
-        "problems": report["problems"] + pool.problems,
-    }
+    if len(pools) > 1:
+        raise UsageError("Give one syncer's folder, with those of its islands.")
+    return pools[0].audit(ledgers) if pools else books.audit(ledgers)
 
 
 def episodes(
     run: Folder, *, step: int | None = None, eval: bool = False, tokens: bool = False
 ) -> Iterator[dict[str, Any]]:
     """One dict for each finished episode that was trained or dropped; with `eval`, for each that was evaluated."""
-    events = tape.read(Path(run))
+    events = tape.stream(Path(run))
     entries: list[tuple[int, dict[str, Any], str | None]]
     if eval:
         evaluations = [event for event in events if event["event"] == "evaluated"]
@@ -52,14 +43,14 @@ def episodes(
         ]
     else:
         ledger = books.Books(events)
-        entries = [(ledger.settled[g]["stored"], {"step": s}, why) for g, s, why in ledger.ends if g in ledger.settled]
+        entries = [(ledger.stored[g], {"step": s}, why) for g, s, why in ledger.ends if g in ledger.stored]
     entries = [entry for entry in entries if step in (None, entry[1]["step"])]
     groups = store.read(Path(run), "eval" if eval else "train", [offset for offset, _, _ in entries])
     for (_, heading, reason), group in zip(entries, groups, strict=False):
-        yield from _describe(group, heading, reason, tokens)
+        yield from describe(group, heading, reason, tokens)
 
 
-def _describe(group: Group, heading: dict[str, Any], reason: str | None, tokens: bool) -> Iterator[dict[str, Any]]:
+def describe(group: Group, heading: dict[str, Any], reason: str | None, tokens: bool) -> Iterator[dict[str, Any]]:
     for index, episode in enumerate(group.episodes):
         record = heading | {
             "group": group.id,

@@ -1,15 +1,16 @@
 """The run's append-only event log. Every report is a function of it."""
 
-import bisect
+import io
 import json
 import mmap
 import os
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic_core import from_json
+import orjson
 
 from skerry.errors import UsageError
 
@@ -17,6 +18,7 @@ FORMAT = 1
 TAPE_FILE = "events.jsonl"
 # A resume voids what followed its checkpoint, but the groups that were started must still be accounted for.
 NEVER_VOID = {"run_started", "run_resumed", "group_started"}
+RESUMED = re.compile(rb'"run_resumed"')
 
 Event = dict[str, Any]
 
@@ -35,11 +37,14 @@ class Log:
 
     def append(self, record: dict[str, Any]) -> int:
         """Returns the line's offset. Once this returns, the line survives `kill -9`."""
-        line = json.dumps(record, separators=(",", ":"), default=str, skipkeys=True).encode() + b"\n"
+        line = self._encode(record) + b"\n"
         self._file.write(line)
         self._file.flush()
         self.size += len(line)
         return self.size - len(line)
+
+    def _encode(self, record: dict[str, Any]) -> bytes:
+        return json.dumps(record, separators=(",", ":"), default=str, skipkeys=True).encode()
 
     def sync(self) -> None:
         """Make it survive a power cut too."""
@@ -62,38 +67,80 @@ class Tape(Log):
         self.append(record)
         self._listener(record)
 
+    def _encode(self, record: dict[str, Any]) -> bytes:
+        """Strict JSON: a number that is not finite becomes null, and half a surrogate pair a question mark."""
+        try:
+            return orjson.dumps(record, default=str, option=orjson.OPT_SERIALIZE_NUMPY)
+        except TypeError:
+            return orjson.dumps(
+                json.loads(json.dumps(record, ensure_ascii=False, default=str).encode(errors="replace"))
+            )
+
+
+class Reader:
+    """Gives the history of the surviving weights, and then what has been added to it since."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._offset, self._lines = folder, 0, 0
+
+    def news(self, void_from: int | None = None) -> tuple[bool, Iterator[Event]]:
+        """Whether the events start from the beginning, as they do after a resume, and the events.
+
+        With `void_from`, they are as they will be after a resume from that offset.
+        """
+        content = self._bytes_from(self._offset)
+        if self._offset and RESUMED.search(content):
+            self._offset, self._lines, content = 0, 0, self._bytes_from(0)
+        lines = (content[content.rfind(b"\n", 0, at) + 1 : content.find(b"\n", at)] for at in _places(content))
+        voids = [
+            (e["tape_offset"], at)
+            for at, e in zip(_places(content), map(_parse, lines), strict=True)
+            if "tape_offset" in e
+        ]
+        voids += [] if void_from is None else [(void_from, self._offset + len(content))]
+        offset, number = self._offset, self._lines
+        self._offset, self._lines = offset + len(content), number + content.count(b"\n")
+        return not offset, self._events(content, voids, offset, number)
+
+    def _bytes_from(self, offset: int) -> bytes:
+        try:
+            with (self._folder / TAPE_FILE).open("rb") as file:
+                file.seek(offset)
+                content = file.read()
+        except OSError as error:
+            raise UsageError(f"{self._folder} is not a run's folder: {TAPE_FILE}: {error.strerror}.") from None
+        return content[: content.rfind(b"\n") + 1]
+
+    def _events(self, content: bytes, voids: list[tuple[int, int]], offset: int, number: int) -> Iterator[Event]:
+        path, waiting, void_until = self._folder / TAPE_FILE, sorted(voids, reverse=True), 0
+        for line in io.BytesIO(content):
+            while waiting and waiting[-1][0] <= offset:
+                void_until = max(void_until, waiting.pop()[1])
+            event, number = _parse(line), number + 1
+            if event.get("format", FORMAT) != FORMAT:
+                raise UsageError(f"{path} has tape format {event['format']}. It needs a newer Skerry.")
+            # A damaged line matters only if no resume has voided it.
+            if offset >= void_until and event["event"] == "damaged":
+                raise UsageError(f"{path}, line {number}: not an event. The tape is damaged.")
+            if offset >= void_until or event["event"] in NEVER_VOID:
+                yield event
+            offset += len(line)
+
+
+def stream(folder: Path, void_from: int | None = None) -> Iterator[Event]:
+    return Reader(folder).news(void_from)[1]
+
 
 def read(folder: Path, void_from: int | None = None) -> list[Event]:
-    """The history of the surviving weights; with `void_from`, as it will be after a resume from that offset."""
-    path = folder / TAPE_FILE
-    try:
-        lines = path.read_bytes().split(b"\n")[:-1]
-    except OSError as error:
-        raise UsageError(f"{folder} is not a run's folder: {TAPE_FILE}: {error.strerror}.") from None
-    events: list[tuple[int, Event]] = []
-    offset = 0
-    for number, line in enumerate(lines, 1):
-        event = _parse(line, number)
-        if event.get("format", FORMAT) != FORMAT:
-            raise UsageError(f"{path} has tape format {event['format']}. It needs a newer Skerry.")
-        if event["event"] == "run_resumed":
-            _void(events, event["tape_offset"])
-        events.append((offset, event))
-        offset += len(line) + 1
-    if void_from is not None:
-        _void(events, void_from)
-    for _, event in events:
-        if event["event"] == "damaged":
-            raise UsageError(f"{path}, line {event['line']}: not an event. The tape is damaged.")
-    return [event for _, event in events]
+    return list(stream(folder, void_from))
 
 
 def is_run(location: str) -> bool:
     return os.path.isfile(os.path.join(location, TAPE_FILE))
 
 
-def is_syncers(events: list[Event]) -> bool:
-    return bool(events) and events[0].get("fixed", {}).get("command") == "syncer"
+def is_syncers(first: Event) -> bool:
+    return first.get("fixed", {}).get("command") == "syncer"
 
 
 def last_start(events: list[Event]) -> Event:
@@ -103,23 +150,21 @@ def last_start(events: list[Event]) -> Event:
 
 def first_event(folder: Path) -> Event:
     with (folder / TAPE_FILE).open("rb") as file:
-        return _parse(file.readline(), 1)
+        return _parse(file.readline())
 
 
 def last_event(folder: Path) -> Event:
     lines = (folder / TAPE_FILE).read_bytes().rsplit(b"\n", 2)[:-1]
-    return _parse(lines[-1] if lines else b"", 0)
+    return _parse(lines[-1] if lines else b"")
 
 
-def _parse(line: bytes, number: int) -> Event:
-    """A damaged line matters only if no resume has voided it."""
+def _parse(line: bytes) -> Event:
     try:
-        event = from_json(line)
+        event = orjson.loads(line)
     except ValueError:
         event = None
-    return event if isinstance(event, dict) and "event" in event else {"event": "damaged", "line": number}
+    return event if type(event) is dict and "event" in event else {"event": "damaged"}
 
 
-def _void(events: list[tuple[int, Event]], offset: int) -> None:
-    start = bisect.bisect_left(events, offset, key=lambda entry: entry[0])
-    events[start:] = [entry for entry in events[start:] if entry[1]["event"] in NEVER_VOID]
+def _places(content: bytes) -> Iterator[int]:
+    return (match.start() for match in RESUMED.finditer(content))

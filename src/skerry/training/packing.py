@@ -52,14 +52,7 @@ def pack(
         return []
     strands = [strands[index] for index in tree_order([strand.inputs for strand in strands])]
     sequences = [strand.inputs for strand in strands]
-    if budget is None:
-        # Above the longest sample, or a long prompt's episodes could not share it.
-        longest = max(map(len, sequences))
-        room = DEFAULT_ROOM[policy.device.type]
-        if policy.adapter and policy.device.type == "cpu":
-            # Activations are most of LoRA's memory, and a cut costs it only the prefix that is computed again.
-            room = min(room, max(room // 2, longest))
-        budget = longest + max(room, longest // 2)
+    budget = budget or default_budget(max(map(len, sequences)), policy.device.type, bool(policy.adapter))
     cuts = _cuts(sequences, budget, ranks.count) if policy.shares else range(len(strands) + 1)
     # Largest first: the others then fit in the blocks that it frees, and running out of memory shows at once.
     # It also sets micro-batches of like size side by side.
@@ -69,6 +62,15 @@ def pack(
         zero = np.zeros(1, np.int64)
         own.append(MicroBatch(Packed(Forest([zero]), zero, zero, {}), policy.tensor(zero[:0])))
     return own
+
+
+def default_budget(longest: int, device: str, is_lora: bool) -> int:
+    """Above the longest sample, or a long prompt's episodes could not share it."""
+    room = DEFAULT_ROOM[device]
+    if is_lora and device == "cpu":
+        # Activations are most of LoRA's memory, and a cut costs it only the prefix that is computed again.
+        room = min(room, max(room // 2, longest))
+    return longest + max(room, longest // 2)
 
 
 def _strands(episode: Episode, first_token: int, rope_switch: int | None) -> Iterator[Strand]:

@@ -212,4 +212,5 @@ class _Seat:
 def _explain(rank: int, cause: BaseException | None) -> str:
     if torchrun_ranks() and "gloo" in str(cause):
         return f"Another rank has failed or cannot be reached: {str(cause).strip().splitlines()[-1]}"
-    return f"The trainer's rank {rank} failed: {cause}"
+    hint = ". If memory ran out, lower trainer.micro_batch_tokens." if str(cause).endswith("SIGKILL") else ""
+    return f"The trainer's rank {rank} failed: {cause}{hint}"

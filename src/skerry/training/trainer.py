@@ -17,7 +17,7 @@ from skerry.algorithms.algorithm import Algorithm
 from skerry.algorithms.batch import Batch
 from skerry.algorithms.estimators import Floats
 from skerry.config import OptimizerConfig, TrainerConfig
-from skerry.errors import RunError
+from skerry.errors import RunError, if_out_of_memory
 from skerry.models.policy import Packed, Policy, Scores
 from skerry.training.anchor import Anchor
 from skerry.training.export import Chat
@@ -30,6 +30,7 @@ from skerry.training.ranks import ALONE, Ranks
 
 
 class Trainer:
+    @if_out_of_memory("Loading the model", "Set lora.rank, or share it out by trainer.processes or trainer.offload.")
     def __init__(
         self,
         specs: Specs,
@@ -54,6 +55,9 @@ class Trainer:
         self._between_steps = True
         self._check: Callable[[], None] = lambda: None
 
+    @if_out_of_memory(
+        "The trainer", "Lower trainer.micro_batch_tokens, or set trainer.activation_checkpointing = true."
+    )
     def step(
         self, batch: Batch, lr: float | None, critic_lr: float = 0.0, check: Callable[[], None] = lambda: None
     ) -> dict[str, Any]:

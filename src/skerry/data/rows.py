@@ -1,0 +1,89 @@
+"""A source's rows. They stay in their file or in Arrow's memory, and become Python objects only when asked for."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+MAX_ROW_CHARACTERS = 2**22
+MAX_NESTING = 200  # as in pydantic's JSON parser
+RUNS, RUN_ROWS = 50, 1000  # what is checked of a large source at the start
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each caller gets copies of its own."""
+
+    count: int
+    between: Callable[[int, int], list[Row]]
+    where: Callable[[int], str]
+    folder: Path = Path()  # that paths in rows are relative to
+
+    def get(self, index: int) -> Row:
+        return self.between(index, index + 1)[0]
+
+    def only(self, kept: Sequence[int] | Any) -> "Rows":
+        def between(start: int, stop: int) -> list[Row]:
+            return [self.get(int(index)) for index in kept[start:stop]]
+
+        return replace(self, count=len(kept), between=between, where=lambda index: self.where(int(kept[index])))
+
+    def scan(self, everything: bool = False) -> Iterator[tuple[int, Row]]:
+        """All rows; or of very many, runs that are spread from the first to the last."""
+        starts: Any = range(0, self.count, RUN_ROWS)
+        if len(starts) > RUNS and not everything:
+            starts = (run * (self.count - RUN_ROWS) // (RUNS - 1) for run in range(RUNS))
+        for start in starts:
+            yield from enumerate(self.between(start, min(start + RUN_ROWS, self.count)), start)
+
+
+class Fingerprint:
+    """Of what the rows mean, so that it survives another format, encoding mark or line ending."""
+
+    def __init__(self, count: int) -> None:
+        self._hash = hashlib.sha256(str(count).encode())
+
+    def add(self, row: Row) -> None:
+        self._hash.update(to_json(row, bytes_mode="base64", fallback=lambda value: type(value).__name__))
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()
+
+
+def from_arrow(table: Any, name: str, folder: Path = Path()) -> Rows:
+    def between(start: int, stop: int) -> list[Row]:
+        rows = table.slice(start, stop - start).to_pylist()
+        return [{key: _opened(value) for key, value in row.items()} for row in rows]
+
+    return Rows(table.num_rows, between, lambda index: f"{name}, row {index + 1}", folder)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every record in a column the fields of all the others, as nulls."""
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return value
+
+
+def _opened(value: Any) -> Any:
+    """`datasets` stores an image as its bytes or its path."""
+    if isinstance(value, list):
+        return [_opened(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"bytes", "path"}:
+        from PIL import Image
+
+        try:
+            return Image.open(io.BytesIO(value["bytes"])) if value["bytes"] else value["path"]
+        except OSError:
+            return value["bytes"]
+    return {key: _opened(item) for key, item in value.items() if item is not None}
