@@ -7,7 +7,7 @@ SERVER_TESTS := tests/test_engine_contract.py tests/test_servers.py tests/test_n
 ONE_THREAD := OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint docs bench test-kills test-stress test-vllm test-sglang test-nodes test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-sft demo-seeds demo-methods
+.PHONY: demo test lint docs bench test-kills test-stress test-vllm test-sglang test-nodes test-install test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-sft demo-seeds demo-methods
 
 # Flags for the command go in FLAGS, such as: make demo FLAGS="--seed 1 --output runs/second"
 demo: $(READY)
@@ -42,6 +42,9 @@ test-nodes: $(READY)
 
 test-islands: $(READY)
 	$(ONE_THREAD) $(BIN)/pytest tests/test_islands.py --repeat 32 --numprocesses 3 $(FLAGS)
+
+test-install:
+	tests/install.sh $(FLAGS)
 
 demo-islands: $(READY)
 	$(BIN)/python benchmarks/islands.py learning $(FLAGS)

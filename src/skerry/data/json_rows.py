@@ -89,6 +89,8 @@ def _past(pattern: re.Pattern[str], text: str, at: int) -> int:
 def _row(text: str, advice: str) -> Row:
     if len(text) > MAX_ROW_CHARACTERS:
         raise ValueError(TOO_LONG)
+    if advice and text.strip() == "[":
+        raise ValueError("a list begins here. A file that is one list must be named .json.")
     try:
         row: Any = from_json(text)
     except ValueError as error:
