@@ -151,3 +151,13 @@ def test_the_server_only_reads_and_answers_only_to_its_own_name(project):
         assert status("GET", "/api/runs", Host="elsewhere.example") == 403
         assert status("POST", "/api/runs") == 501
         assert status("GET", "/api/../config.toml") == status("GET", "/api/groups/7/1") == 404
+
+
+def test_a_long_tape_thins_only_the_curves_of_episodes(project, monkeypatch):
+    run = Path(train(project, steps=4, debug=True))
+    (whole,) = server.Reports([run]).answer("runs")
+    monkeypatch.setattr(server, "WHOLLY_READ_BYTES", (run / "events.jsonl").stat().st_size // 2)
+    (thin,) = server.Reports([run]).answer("runs")
+    assert thin["curves"]["rollout/raw_reward"] == whole["curves"]["rollout/raw_reward"][1::2]
+    assert thin["curves"]["train/grad_norm"] == whole["curves"]["train/grad_norm"]
+    assert (thin["step"], thin["audit"]) == (4, whole["audit"])

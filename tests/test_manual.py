@@ -64,7 +64,8 @@ def test_every_other_example_is_valid(page):
 def test_links_and_named_settings_exist(page):
     text, settings = page.read_text(encoding="utf-8"), dict(config_file.fields())
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        assert (other := page.parent / (target or page.name)).exists()
+        other = page.parent / (target or page.name)
+        assert other.exists()
         headings = re.findall(r"^#+ (.*)", other.read_text(encoding="utf-8"), re.MULTILINE) if anchor else ()
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings

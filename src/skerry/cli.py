@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -68,7 +68,9 @@ def _run(argv: list[str]) -> int:
 
             fill_in(Path(arguments.run), arguments.tensorboard, arguments.wandb)
         case "metrics":
-            _print(skerry.metrics(arguments.run))
+            import orjson
+
+            _print(skerry.metrics(arguments.run), lambda row: orjson.dumps(row).decode())
         case "episodes":
             _print(skerry.episodes(arguments.run, step=arguments.step, eval=arguments.eval, tokens=arguments.tokens))
         case "audit":
@@ -78,9 +80,9 @@ def _run(argv: list[str]) -> int:
     return 0
 
 
-def _print(records: Iterable[dict[str, Any]]) -> None:
+def _print(records: Iterable[dict[str, Any]], encode: Callable[[Any], str] = json.dumps) -> None:
     for record in records:
-        print(json.dumps(record))
+        print(encode(record))
     sys.stdout.flush()
 
 

@@ -19,6 +19,7 @@ from skerry.telemetry.view import RunView
 
 USUAL_PORT = 7434
 SCRIPTS = ("dom.js", "charts.js", "panels.js", "episodes.js", "app.js")
+WHOLLY_READ_BYTES = 2**24
 EXPORTED_STEPS, EXPORTED_GROUPS, EXPORTED_BYTES = 12, 8, 2**25
 
 
@@ -26,7 +27,7 @@ class Reports:
     """Answers the page's questions, which are paths."""
 
     def __init__(self, folders: list[Path]) -> None:
-        self.views = [RunView(run) for folder in folders for run in _runs_in(folder.resolve())]
+        self.views = [RunView(run, WHOLLY_READ_BYTES) for folder in folders for run in _runs_in(folder.resolve())]
         self._summaries: list[dict[str, Any]] | None = None
         self._reading = Lock()
 

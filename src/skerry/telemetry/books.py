@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 from skerry.telemetry.tape import Event
@@ -29,9 +30,9 @@ class Books:
     def feed(self, event: Event) -> None:
         match event["event"]:
             case "group_started":
-                if event["group"] in self.started:
-                    self.problems.append(f"group {event['group']} was started twice")
-                self.started[event["group"]] = event["task"], event["size"]
+                if (group := event["group"]) in self.started:
+                    self.problems.append(f"group {group} was started twice")
+                self.started[group] = event["task"], event["size"]
             case "group_settled":
                 self.stored[event["group"]], reasons = event["stored"], event["drop_reason"]
                 if any(reasons):
@@ -59,11 +60,11 @@ class Books:
 
     def faults(self) -> list[str]:
         problems = list(self.problems)
-        ends = Counter(group for group, _, _ in self.ends)
+        ends = Counter(map(itemgetter(0), self.ends))
         problems += [f"group {group} ended {count} times" for group, count in ends.items() if count > 1]
         problems += [f"group {group} ended but was never started" for group in ends if group not in self.started]
-        trained = [group for group, _, reason in self.ends if reason is None and group in self.started]
-        problems += [f"group {group} was trained before it settled" for group in trained if group not in self.stored]
+        unsettled = [group for group, _, reason in self.ends if reason is None and group not in self.stored]
+        problems += [f"group {group} was trained before it settled" for group in unsettled if group in self.started]
         tasks = Counter(self.trained_tasks())
         return problems + [f"task {task} was trained {count} times" for task, count in tasks.items() if count > 1]
 

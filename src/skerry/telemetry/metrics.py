@@ -3,10 +3,11 @@
 import functools
 import math
 import statistics
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain, compress
-from operator import itemgetter, le, mul, truediv
+from operator import iconcat, itemgetter, mul, truediv
 from typing import Any
 
 from skerry.telemetry.tape import Event
@@ -20,7 +21,7 @@ class Columns(dict[str, list[Any]]):
     """Each quantity over the usable episodes of some groups. It is put together when it is first asked for."""
 
     def __init__(self, groups: Sequence[Summary]) -> None:
-        self.groups, reasons = groups, [*chain.from_iterable(map(itemgetter("drop_reason"), groups))]
+        self.groups, reasons = groups, _joined(map(itemgetter("drop_reason"), groups))
         self.drops = [*filter(None, reasons)]
         self._is_usable = [not reason for reason in reasons] if self.drops else None
 
@@ -32,8 +33,7 @@ class Columns(dict[str, list[Any]]):
         return [value for value in values if value is not None] if None in values else values
 
     def _usable(self, lists: Iterable[list[Any]]) -> list[Any]:
-        values = chain.from_iterable(lists)
-        return list(compress(values, self._is_usable) if self._is_usable else values)
+        return [*compress(_joined(lists), self._is_usable)] if self._is_usable else _joined(lists)
 
 
 class MetricsReader:
@@ -44,6 +44,7 @@ class MetricsReader:
         self._started: dict[str, float] = {}
         self._dropped: list[tuple[str, Summary]] = []
         self._threshold = 1.0
+        self.stride = 1  # only each such step gets the metrics of its episodes, which take most of the time
 
     def feed(self, event: Event) -> Row | None:
         """The metrics that this event completes, with their step."""
@@ -82,10 +83,12 @@ class MetricsReader:
         staleness = [
             event["step"] - 1 - group["oldest_version"] for group in trained if group["oldest_version"] is not None
         ]
-        row = (
-            _reward_metrics(Columns(trained + also_scored) if also_scored else columns, self._threshold)
-            | _episode_metrics(columns, self._threshold)
-            | {f"rollout/dropped/{reason}": count for reason, count in sorted(drops.items())}
+        row: dict[str, float | None] = {}
+        if event["step"] % self.stride == 0:
+            row |= _reward_metrics(Columns(trained + also_scored) if also_scored else columns, self._threshold)
+            row |= _episode_metrics(columns, self._threshold)
+        row |= (
+            {f"rollout/dropped/{reason}": count for reason, count in sorted(drops.items())}
             | {"rollout/staleness/mean": _mean(staleness), "rollout/staleness/max": max(staleness, default=None)}
             | _train_metrics(event["report"])
             | _critic_metrics(event["report"].get("critic"))
@@ -97,9 +100,8 @@ class MetricsReader:
 def rows(events: Iterable[Event]) -> list[Row]:
     """One row a step. An evaluation joins the row of the version that it scored, which before training is 0."""
     reader, by_step = MetricsReader(), defaultdict[float, Row](dict)
-    for event in events:
-        if row := reader.feed(event):
-            by_step[row["step"]] |= row
+    for row in filter(None, map(reader.feed, events)):
+        by_step[row["step"]] |= row
     return [by_step[step] for step in sorted(by_step)]
 
 
@@ -121,8 +123,7 @@ def eval_metrics(name: str, groups: Sequence[Summary], threshold: float) -> Row:
 
 def pass_at_k(groups: Sequence[Sequence[float]], threshold: float) -> dict[int, float]:
     """For K = 1, 2, 4 ... n, over the groups that have at least K episodes."""
-    is_right = functools.partial(le, threshold)
-    counts = [(len(group), sum(map(is_right, group))) for group in groups if group]
+    counts = [(len(group), len(group) - bisect_left(sorted(group), threshold)) for group in groups if group]
     largest = max(counts, default=(0, 0))[0]
     ks = tuple(sorted({2**power for power in range(largest.bit_length())} | {largest} - {0}))
     by_k = zip(*(_chances(size, right, ks) for size, right in counts), strict=True)
@@ -141,8 +142,9 @@ def _reward_metrics(columns: Columns, threshold: float) -> dict[str, float | Non
     groups, rewards, samples = columns.groups, columns["reward"], columns["samples"]
     if not groups:
         return {}
-    successes = (group["success"] for group in groups)
-    known = [values if None not in values else [value for value in values if value is not None] for values in successes]
+    known = [group["success"] for group in groups]
+    if columns.drops or None in columns["success"]:
+        known = [[value for value in values if value is not None] for values in known]
     return {
         "rollout/episode_raw_reward": _mean(rewards),
         "rollout/raw_reward": math.fsum(map(mul, rewards, samples)) / sum(samples),
@@ -168,7 +170,7 @@ def _episode_metrics(columns: Columns, threshold: float) -> dict[str, float | No
         "rollout/response_len/min": ordered[0],
         "rollout/truncated_ratio": sum(columns["truncated"]) / len(lengths),
         "rollout/turns": sum(columns["turns"]) / len(lengths),
-        "rollout/correct/count": len(correct) if successes.count(None) < len(successes) else None,
+        "rollout/correct/count": len(correct) if any(success is not None for success in successes) else None,
         "rollout/correct/response_len": _ratio(sum(correct), len(correct)),
         "rollout/correct/neg_log_prob": _ratio(
             -math.fsum(map(truediv, compress(columns["logprob"], is_correct), correct)), len(correct)
@@ -209,6 +211,10 @@ def _perf_metrics(event: Event, trained: Columns, started: float) -> dict[str, f
         "perf/tokens_per_sec": _ratio(sum(trained["tokens"]), seconds["step"]),
         "perf/shared_token_ratio": None if packed is None else 1 - packed,
     }
+
+
+def _joined(lists: Iterable[list[Any]]) -> list[Any]:
+    return functools.reduce(iconcat, lists, [])
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -17,7 +17,8 @@ Folder = str | os.PathLike[str]
 
 def metrics(run: Folder) -> list[Row]:
     """One dict a step."""
-    return rows(tape.stream(Path(run)))
+    with tape.without_collecting():
+        return rows(tape.stream(Path(run)))
 
 
 def audit(*runs: Folder) -> dict[str, Any]:

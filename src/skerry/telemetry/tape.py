@@ -1,5 +1,7 @@
 """The run's append-only event log. Every report is a function of it."""
 
+import contextlib
+import gc
 import io
 import json
 import mmap
@@ -8,7 +10,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import orjson
 
@@ -81,7 +83,8 @@ class Reader:
     """Gives the history of the surviving weights, and then what has been added to it since."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._offset, self._lines = folder, 0, 0
+        self._folder, self._offset = folder, 0
+        self.unread = 0  # bytes of the news
 
     def news(self, void_from: int | None = None) -> tuple[bool, Iterator[Event]]:
         """Whether the events start from the beginning, as they do after a resume, and the events.
@@ -90,41 +93,36 @@ class Reader:
         """
         content = self._bytes_from(self._offset)
         if self._offset and RESUMED.search(content):
-            self._offset, self._lines, content = 0, 0, self._bytes_from(0)
-        lines = (content[content.rfind(b"\n", 0, at) + 1 : content.find(b"\n", at)] for at in _places(content))
-        voids = [
-            (e["tape_offset"], at)
-            for at, e in zip(_places(content), map(_parse, lines), strict=True)
-            if "tape_offset" in e
-        ]
+            self._offset, content = 0, self._bytes_from(0)
+        places = [match.start() for match in RESUMED.finditer(content)]
+        lines = (content[content.rfind(b"\n", 0, at) + 1 : content.find(b"\n", at)] for at in places)
+        voids = [(e["tape_offset"], at) for at, e in zip(places, map(_parse, lines), strict=True) if "tape_offset" in e]
         voids += [] if void_from is None else [(void_from, self._offset + len(content))]
-        offset, number = self._offset, self._lines
-        self._offset, self._lines = offset + len(content), number + content.count(b"\n")
-        return not offset, self._events(content, voids, offset, number)
+        offset, self._offset, self.unread = self._offset, self._offset + len(content), len(content)
+        return not offset, self._events(content, voids, offset)
 
     def _bytes_from(self, offset: int) -> bytes:
-        try:
-            with (self._folder / TAPE_FILE).open("rb") as file:
-                file.seek(offset)
-                content = file.read()
-        except OSError as error:
-            raise UsageError(f"{self._folder} is not a run's folder: {TAPE_FILE}: {error.strerror}.") from None
+        with _open(self._folder) as file:
+            file.seek(offset)
+            content = file.read()
         return content[: content.rfind(b"\n") + 1]
 
-    def _events(self, content: bytes, voids: list[tuple[int, int]], offset: int, number: int) -> Iterator[Event]:
+    def _events(self, content: bytes, voids: list[tuple[int, int]], offset: int) -> Iterator[Event]:
         path, waiting, void_until = self._folder / TAPE_FILE, sorted(voids, reverse=True), 0
         for line in io.BytesIO(content):
             while waiting and waiting[-1][0] <= offset:
                 void_until = max(void_until, waiting.pop()[1])
-            event, number = _parse(line), number + 1
-            if event.get("format", FORMAT) != FORMAT:
+            event = _parse(line)
+            if "format" in event and event["format"] != FORMAT:
                 raise UsageError(f"{path} has tape format {event['format']}. It needs a newer Skerry.")
             # A damaged line matters only if no resume has voided it.
             if offset >= void_until and event["event"] == "damaged":
+                number = path.read_bytes().count(b"\n", 0, offset) + 1
                 raise UsageError(f"{path}, line {number}: not an event. The tape is damaged.")
             if offset >= void_until or event["event"] in NEVER_VOID:
                 yield event
             offset += len(line)
+            self.unread = self._offset - offset
 
 
 def stream(folder: Path, void_from: int | None = None) -> Iterator[Event]:
@@ -149,7 +147,7 @@ def last_start(events: list[Event]) -> Event:
 
 
 def first_event(folder: Path) -> Event:
-    with (folder / TAPE_FILE).open("rb") as file:
+    with _open(folder) as file:
         return _parse(file.readline())
 
 
@@ -158,13 +156,28 @@ def last_event(folder: Path) -> Event:
     return _parse(lines[-1] if lines else b"")
 
 
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Events hold no cycles, and looking for some takes a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _open(folder: Path) -> BinaryIO:
+    try:
+        return (folder / TAPE_FILE).open("rb")
+    except OSError as error:
+        raise UsageError(f"{folder} is not a run's folder: {TAPE_FILE}: {error.strerror}.") from None
+
+
 def _parse(line: bytes) -> Event:
     try:
         event = orjson.loads(line)
     except ValueError:
         event = None
     return event if type(event) is dict and "event" in event else {"event": "damaged"}
-
-
-def _places(content: bytes) -> Iterator[int]:
-    return (match.start() for match in RESUMED.finditer(content))

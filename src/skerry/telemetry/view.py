@@ -1,9 +1,7 @@
 """A run's reports, kept up to date with its tape."""
 
-import contextlib
-import gc
+import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +11,15 @@ from skerry.telemetry.diagnosis import Diagnosis
 from skerry.telemetry.metrics import MetricsReader, Row
 from skerry.telemetry.pool_books import PoolBooks
 
-RECENT_EVENTS = 1200
+RECENT_EVENTS, RECENT_BYTES = 1200, 2**22
+GROUP_EVENTS = {"group_started", "group_settled", "group_dropped"}
 POOL_EVENTS = ("pool_join", "pool_leave", "push_accepted", "round_merged", "island_refused")
 
 
 class RunView:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._reader = folder, tape.Reader(folder)
+    def __init__(self, folder: Path, most_bytes: float = math.inf) -> None:
+        """Of a tape that is k times `most_bytes` long, every k-th step gets the metrics of its episodes."""
+        self.folder, self._reader, self._most_bytes = folder, tape.Reader(folder), most_bytes
         self._clear()
 
     def refresh(self) -> bool:
@@ -27,8 +27,8 @@ class RunView:
         is_anew, events = self._reader.news()
         if is_anew:
             self._clear()
-        last = self.last
-        with _without_collecting():
+        last, self._metrics.stride = self.last, int(self._reader.unread / self._most_bytes) or 1
+        with tape.without_collecting():
             for event in events:
                 self._feed(event)
         return self.last is not last
@@ -48,12 +48,13 @@ class RunView:
     def _feed(self, event: tape.Event) -> None:
         kind, self.last = event["event"], event
         self.books.feed(event)
-        self.recent.append(event)
+        if self._reader.unread < RECENT_BYTES:  # holding on to each event for a while is slow
+            self.recent.append(event)
         if row := self._metrics.feed(event):
             self.rows[int(row["step"])] |= row
-        if kind.startswith("group_"):
+        elif kind in GROUP_EVENTS:
             return
-        if kind == "step_trained" and row:
+        if row and "rollout/num_episodes" in row:
             self.diagnosis.add(row)
         elif kind in ("run_started", "run_resumed"):
             self.start, self.pool = event, self.pool or (PoolBooks() if tape.is_syncers(event) else None)
@@ -67,15 +68,3 @@ class RunView:
             self.pool_events.append(event)
         if self.pool:
             self.pool.apply(event)
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Events hold no cycles, and looking for some takes a third of the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
