@@ -21,7 +21,7 @@ function chart(title, key, series) {
   [low, high] = [low >= 0 ? Math.max(0, low - margin) : low - margin, high + margin];
   const x = scale(steps, left, width - 10), y = scale([low, high], bottom, 8);
   const picture = make("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title },
-    ticks(low, high, 4).map(value => [
+    ticks(low, high, 5).map(value => [
       make("line", { class: "rule", x1: left, x2: width - 6, y1: y(value), y2: y(value) }),
       make("text", { x: left - 6, y: y(value) + 3.5, "text-anchor": "end" }, number(value)),
     ]),

@@ -42,7 +42,7 @@ function tiles(run) {
   const state = run.state === "running" && silence > 120 ? `no news for ${duration(silence)}` : run.state;
   return make("div", { class: "tiles" },
     tile(run.model ?? "The syncer", `${run.pool ? "Round" : "Step"} ${run.step}${run.steps ? ` of ${run.steps}` : ""}`, state),
-    trend("Reward", rewards, Math.ceil((rewards?.length ?? 0) / 10)),
+    trend(rewards?.length > 10 ? "Reward, last tenth" : "Reward", rewards, Math.ceil((rewards?.length ?? 0) / 10)),
     Object.keys(run.curves).filter(isScore).map(key => trend(`Held out: ${key.slice(5)}`, run.curves[key], 1)),
     !run.pool && tile("Diagnosis", run.findings.length ? `${run.findings.length} to look at` : run.step < 3 ? "Too early" : "Nothing amiss", "from the latest steps"),
     tile("The books", run.audit.balanced ? "Balanced" : "Not balanced", `${number(run.audit.episodes.trained)} episodes trained`));
@@ -88,7 +88,7 @@ function islands(run) {
   if (!run.pool.length) return [];
   const span = [run.pool[0].time, run.updated], stay = "color-mix(in srgb, var(--c0) 28%, transparent)";
   const mark = (event, paint, tip) => ({ start: event.time, end: event.time, paint, tip });
-  const lanes = [...new Set(run.pool.map(event => event.name).filter(Boolean))].map(name => {
+  const lanes = [...new Set(run.pool.map(event => event.name).filter(Boolean))].sort().map(name => {
     const own = run.pool.filter(event => event.name === name), stays = [], marks = [];
     let since = own[0].event === "pool_join" || own[0].event === "island_refused" ? null : span[0];
     for (const event of own) {
