@@ -21,7 +21,7 @@ from skerry.config_data import Source
 from skerry.data import sources
 from skerry.models.loading import choose_precision, load_tokenizer
 
-SIDES = {"skerry": "run_skerry.py", "skerry-lora": "run_skerry.py", "trl-vllm": "run_trl.py", "trl": "run_trl.py"}
+SIDES = ("skerry", "skerry-lora", "skerry-async", "trl-vllm", "trl")
 QUIET_AND_LOCAL = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -39,6 +39,7 @@ class Timing(NamedTuple):
     steps: list[float]  # the later ones
     tokens: float  # sampled in each of those, on average
     peak_bytes: int
+    dropped: float  # the share of sampled tokens
 
 
 def measure(python: str, script: str, job: Job) -> Timing:
@@ -60,7 +61,11 @@ def measure(python: str, script: str, job: Job) -> Timing:
     # The kernel's own high-water mark for the main process, which sampling would miss.
     peak = result.get("gpu_bytes", ended[2].ru_maxrss * 1024 + children_peak)
     return Timing(
-        ends[0] - started, [b - a for a, b in pairwise(ends)], statistics.fmean(result["step_tokens"][1:]), peak
+        ends[0] - started,
+        [b - a for a, b in pairwise(ends)],
+        statistics.fmean(result["step_tokens"][1:]),
+        peak,
+        result["dropped"],
     )
 
 
@@ -72,6 +77,8 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=["skerry", "trl-vllm"])
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--group-size", type=int, default=8)
+    parser.add_argument("--median-delay", type=float, default=1.0, help="seconds, of the `agent` environment")
+    parser.add_argument("--max-staleness", type=int, default=4, help="for skerry-async")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--trl-micro-batch", type=int, default=2, help="sequences in one of TRL's forwards")
@@ -84,8 +91,8 @@ def main() -> None:
     rows = [table.get(index) for index in range(min(table.count, 2000))]
     hardware = f"{len(os.sched_getaffinity(0))} cores" if options.device == "cpu" else torch.cuda.get_device_name()
     print(f"{options.model}, {precision}, {hardware}, {options.steps - 1} timed steps\n")
-    print("| Workload | Side | Seconds a step (range) | Times Skerry's | Tokens a step | To first step | Peak GB |")
-    print("|---|---|---|---|---|---|---|")
+    columns = "Workload | Side | Seconds a step (range) | Times Skerry's | Tokens a step | To first step | Peak GB"
+    print(f"| {columns} | Tokens dropped |\n" + "|---" * 8 + "|")
     for workload in options.workloads:
         ours = None
         for side in options.sides:
@@ -94,22 +101,27 @@ def main() -> None:
                     Path(folder, "tasks.jsonl"),
                     prompts(workload, rows, tokenizer, Job.groups * options.steps),
                 )
-                tasks.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
+                delay = {"median_delay": options.median_delay}
+                tasks.write_text("".join(json.dumps({"prompt": chat} | delay) + "\n" for chat in chats))
                 job = Job(
                     *(options.model, str(tasks), folder, precision, options.steps, MAX_NEW_TOKENS[workload]),
                     device=options.device,
                     group_size=options.group_size,
+                    median_delay=options.median_delay if workload == "agent" else None,
+                    max_staleness=options.max_staleness if side == "skerry-async" else None,
                     lora_rank=16 if side == "skerry-lora" else None,
                     trl_vllm=side == "trl-vllm",
                     trl_micro_batch=options.trl_micro_batch,
                 )
-                timing = measure(options.peer_python if "trl" in side else sys.executable, SIDES[side], job)
+                timing = measure(
+                    options.peer_python if "trl" in side else sys.executable, f"run_{side.partition('-')[0]}.py", job
+                )
             seconds = statistics.fmean(timing.steps)
             ours = seconds if side == "skerry" else ours
             print(
                 f"| `{workload}` | {side} | {seconds:.1f} ({min(timing.steps):.1f}-{max(timing.steps):.1f}) "
                 f"| {f'{seconds / ours:.2f}' if ours else ''} | {timing.tokens:.0f} | {timing.first_step:.0f} s "
-                f"| {timing.peak_bytes / 1e9:.2f} |",
+                f"| {timing.peak_bytes / 1e9:.2f} | {timing.dropped:.1%} |",
                 flush=True,
             )
 

@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
-from workloads import Job, reward
+from workloads import OBSERVATION, TURNS, Job, delay, reward
 
 
 class Clock(TrainerCallback):
@@ -18,6 +18,24 @@ class Clock(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.step_ends.append(time.time())
+
+
+def play(job: Job, chats: list[list[dict[str, str]]], trainer: GRPOTrainer) -> dict[str, Any]:
+    """Each turn generates for all episodes, and then waits for their environments, which work side by side."""
+    tokenizer = trainer.processing_class
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    answer = tokenizer.encode(f"\n<|im_start|>user\n{OBSERVATION}<|im_end|>\n<|im_start|>assistant\n")
+    completions, masks = [[] for _ in chats], [[] for _ in chats]
+    for turn in range(TURNS):
+        contexts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        replies = trainer._generate_single_turn(contexts, None, 1)[0]
+        for completion, mask, reply in zip(completions, masks, replies, strict=True):
+            ending = [] if reply[-1] == tokenizer.eos_token_id else [tokenizer.eos_token_id]
+            added = ending + answer if turn < TURNS - 1 else []
+            completion += [*reply, *added]
+            mask += [1] * len(reply) + [0] * len(added)
+        time.sleep(job.median_delay * max(delay(chat, at % job.group_size, turn) for at, chat in enumerate(chats)))
+    return {"prompt_ids": prompts, "completion_ids": completions, "logprobs": None, "env_mask": masks}
 
 
 def main(job: Job) -> None:
@@ -50,7 +68,8 @@ def main(job: Job) -> None:
         report_to="none",
     )
     clock = Clock()
-    trainer = GRPOTrainer(job.model, reward, config, train_dataset=Dataset.from_json(job.tasks), callbacks=[clock])
+    tasks, rollout = Dataset.from_json(job.tasks), None if job.median_delay is None else functools.partial(play, job)
+    trainer = GRPOTrainer(job.model, reward, config, train_dataset=tasks, callbacks=[clock], rollout_func=rollout)
     trainer.train()
     lengths = [log["completions/mean_length"] for log in trainer.state.log_history if "completions/mean_length" in log]
     job.report(clock.step_ends, [length * episodes for length in lengths])

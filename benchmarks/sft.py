@@ -15,7 +15,7 @@ from typing import Any
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import torch
-from workloads import MAX_NEW_TOKENS, prompts
+from workloads import prompts
 
 import skerry
 from skerry.config_data import Source
@@ -93,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K: its hub id, or a folder with train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workload", choices=MAX_NEW_TOKENS, default="math")
+    parser.add_argument("--workload", choices=["math", "fewshot"], default="math")
     parser.add_argument("--steps", type=int, default=8, help="the first is not timed")
     parser.add_argument(
         "--trl-length", type=int, help="tokens in TRL's packed rows; by default the fewest that cut none"

@@ -1,13 +1,15 @@
 """The jobs that both sides of the benchmark run."""
 
 import json
+import random
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-MAX_NEW_TOKENS = {"math": 192, "fewshot": 16}
-FEWSHOT_TOKENS = 600
+MAX_NEW_TOKENS = {"math": 192, "fewshot": 16, "agent": 32}
+EXAMPLE_TOKENS = {"fewshot": 600, "agent": 400}
+TURNS, OBSERVATION = 4, "Go on with the next step."
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Job:
     groups: int = 4
     group_size: int = 8
     lr: float = 1e-6
+    median_delay: float | None = None  # of the environment, if there is one
+    max_staleness: int | None = None
     lora_rank: int | None = None
     trl_vllm: bool = False
     trl_micro_batch: int = 2
@@ -35,9 +39,9 @@ class Job:
     def load(cls, path: str) -> "Job":
         return cls(**json.loads(Path(path).read_text()))
 
-    def report(self, step_ends: list[float], step_tokens: list[float]) -> None:
-        """Leave the wall-clock end and the sampled tokens of each step for the parent process."""
-        result = {"step_ends": step_ends, "step_tokens": step_tokens}
+    def report(self, step_ends: list[float], step_tokens: list[float], dropped: float = 0.0) -> None:
+        """Leave the wall-clock end and the sampled tokens of each step, and the share of tokens dropped."""
+        result = {"step_ends": step_ends, "step_tokens": step_tokens, "dropped": dropped}
         if self.device == "cuda":
             import torch  # here, because Skerry's reward workers import this file
 
@@ -46,17 +50,22 @@ class Job:
 
 
 def prompts(workload: str, rows: list[dict[str, str]], tokenizer: Any, count: int) -> list[list[dict[str, str]]]:
-    """`count` chats from GSM8K rows. The solved examples of `fewshot` come from the other end of the rows."""
-    preamble = ""
-    if workload == "fewshot":
-        for row in reversed(rows):
-            longer = f"{preamble}Question: {row['question']}\nAnswer: {row['answer']}\n\n"
-            if len(tokenizer.encode(longer)) <= FEWSHOT_TOKENS + 20:
-                preamble = longer
-            if len(tokenizer.encode(preamble)) >= FEWSHOT_TOKENS - 20:
-                break
-        preamble += "Question: "
-    return [[{"role": "user", "content": preamble + row["question"]}] for row in rows[:count]]
+    """`count` chats from GSM8K rows. The solved examples come from the other end of the rows."""
+    examples, wanted = "", EXAMPLE_TOKENS.get(workload, 0)
+    for row in reversed(rows):
+        if len(tokenizer.encode(examples)) >= wanted - 20:
+            break
+        longer = f"{examples}Question: {row['question']}\nAnswer: {row['answer']}\n\n"
+        if len(tokenizer.encode(longer)) <= wanted + 20:
+            examples = longer
+    system = [{"role": "system", "content": examples}] if workload == "agent" else []
+    preamble = f"{examples}Question: " if workload == "fewshot" else ""
+    return [[*system, {"role": "user", "content": preamble + row["question"]}] for row in rows[:count]]
+
+
+def delay(chat: list[dict[str, str]], episode: int, turn: int) -> float:
+    """How many times its median the environment takes to answer. `episode` counts within the group."""
+    return random.Random(f"{chat[-1]['content']} {episode} {turn}").lognormvariate(0, 1.2)
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
