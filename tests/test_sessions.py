@@ -159,7 +159,7 @@ def test_r5_splitting_an_episode_into_more_samples_changes_no_baseline_weight_or
                 episode.turns.append(Turn(context, [9] * size, [-1.0] * size, [0] * size, "stop"))
                 context = context + [9] * size
         group = Group("0.0", Task(0, {}, ""), 0, 0, episodes)
-        row = metrics._reward_metrics([store.summarize(group)], 1.0)
+        row = metrics._reward_metrics(metrics.Columns([store.summarize(group)]), 1.0)
         del row["rollout/raw_reward"]  # the one figure that is defined over samples
         batches = [weigh([group], aggregation=name) for name in ("token", "episode", "constant")]
         return row, [(batch.signal.tolist(), batch.weights.tolist()) for batch in batches]
