@@ -76,9 +76,7 @@ class MetricsReader:
         dropped, self._dropped = self._dropped, []
         also_scored = [group for reason, group in dropped if reason in SCORED_DROPS and group]
         columns, started = Columns(trained), min(map(self._started.pop, event["groups"]))
-        reasons = (
-            [*columns.drops, *Columns([group for _, group in dropped if group]).drops] if dropped else columns.drops
-        )
+        reasons = columns.drops + [r for _, group in dropped for r in group.get("drop_reason", ()) if r]
         drops = Counter([reason for reason, _ in dropped] + [r for r in reasons if r != "prompt_too_long"])
         staleness = [
             event["step"] - 1 - group["oldest_version"] for group in trained if group["oldest_version"] is not None
