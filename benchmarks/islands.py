@@ -17,7 +17,6 @@ import skerry
 from skerry.engines.remote.launch import free_port
 
 CONFIG = Path(__file__).parents[1] / "examples/addition/config.toml"
-GROUPS = 4
 THREADS = str(max(1, (os.cpu_count() or 2) // 2))
 VARIABLES = os.environ | {"SKERRY_TOKEN": secrets.token_hex(), "OMP_NUM_THREADS": THREADS}
 NO_CHECKPOINTS = ["--checkpoint.every=0", "--checkpoint.keep_best=false"]
@@ -60,6 +59,7 @@ def score(run: Path) -> float:
 
 
 def learning(options: argparse.Namespace) -> None:
+    groups = options.groups
     print(
         "| Seed | Steps | Two islands | One run with their groups | One island alone | Times fewer bytes |\n"
         + "|---" * 6
@@ -67,14 +67,14 @@ def learning(options: argparse.Namespace) -> None:
     )
     for seed in options.seeds:
         with tempfile.TemporaryDirectory() as name:
-            folder, flags = Path(name), [f"--seed={seed}", f"--rollout.groups_per_step={GROUPS}"]
+            folder, flags = Path(name), [f"--seed={seed}", f"--rollout.groups_per_step={groups}"]
             # Both end with the same weights, so one of them is enough to score those.
             saving = run_pool(
                 folder, [*flags, f"--islands.rounds={options.rounds}"], [[], ["--eval.max_tasks=1"]], 1e12, 0
             )
-            steps = round(skerry.audit(folder / "syncer")["tasks"]["merged"] / (2 * GROUPS))
+            steps = round(skerry.audit(folder / "syncer")["tasks"]["merged"] / (2 * groups))
             flags.append(f"--steps={steps}")
-            both = start("train", folder / "both", *flags, f"--rollout.groups_per_step={2 * GROUPS}")
+            both = start("train", folder / "both", *flags, f"--rollout.groups_per_step={2 * groups}")
             finish(folder, both, start("train", folder / "alone", *flags))
             scores = " | ".join(f"{score(folder / name):.3f}" for name in ("a", "both", "alone"))
         print(f"| {seed} | {steps} | {scores} | {saving:.2f} |", flush=True)
@@ -82,10 +82,8 @@ def learning(options: argparse.Namespace) -> None:
 
 def link(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, sizes = (
-            Path(name),
-            [[f"--rollout.groups_per_step={groups}", "--eval.max_tasks=1"] for groups in (GROUPS, 2 * GROUPS)],
-        )
+        folder = Path(name)
+        sizes = [[f"--rollout.groups_per_step={times * options.groups}", "--eval.max_tasks=1"] for times in (1, 2)]
         saving = run_pool(
             folder, [f"--islands.rounds={options.rounds}"], sizes, options.megabits * 1e6 / 8, options.delay
         )
@@ -104,9 +102,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["learning", "link"])
     parser.add_argument("--rounds", type=int)
+    parser.add_argument("--groups", type=int, help="a step, on an island")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--megabits", type=float, default=100, help="each link's rate, each way")
     parser.add_argument("--delay", type=float, default=0.1, help="seconds, each way")
     options = parser.parse_args()
-    options.rounds = options.rounds or {"learning": 10, "link": 4}[options.what]
+    options.rounds = options.rounds or {"learning": 12, "link": 4}[options.what]
+    options.groups = options.groups or {"learning": 2, "link": 4}[options.what]
     {"learning": learning, "link": link}[options.what](options)
