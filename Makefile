@@ -7,7 +7,7 @@ SERVER_TESTS := tests/test_engine_contract.py tests/test_servers.py tests/test_n
 ONE_THREAD := OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint docs bench test-kills test-stress test-vllm test-sglang test-nodes test-install test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-sft demo-seeds demo-methods
+.PHONY: demo test lint docs bench test-kills test-stress test-vllm test-sglang test-nodes test-install test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-engine bench-sft demo-seeds demo-methods
 
 # Flags for the command go in FLAGS, such as: make demo FLAGS="--seed 1 --output runs/second"
 demo: $(READY)
@@ -64,6 +64,9 @@ demo-methods: $(READY)
 
 bench-lora: $(READY)
 	$(BIN)/python benchmarks/compare.py --sides skerry skerry-lora $(FLAGS)
+
+bench-engine: $(READY) $(PEER_READY)
+	$(BIN)/python benchmarks/compare.py --peer-python .venv-bench/bin/python --sides engine vllm $(FLAGS)
 
 bench-sft: $(READY)
 	$(BIN)/python benchmarks/sft.py $(FLAGS)

@@ -21,7 +21,8 @@ from skerry.config_data import Source
 from skerry.data import sources
 from skerry.models.loading import choose_precision, load_tokenizer
 
-SIDES = ("skerry", "skerry-lora", "skerry-async", "trl-vllm", "trl")
+SIDES = ("skerry", "skerry-lora", "skerry-async", "trl-vllm", "trl", "engine", "vllm")
+PEERS = ("trl-vllm", "trl", "vllm")
 QUIET_AND_LOCAL = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -69,13 +70,34 @@ def measure(python: str, script: str, job: Job) -> Timing:
     )
 
 
+def run_side(side: str, workload: str, chats: list[list[dict[str, str]]], options: argparse.Namespace) -> Timing:
+    with tempfile.TemporaryDirectory() as folder:
+        tasks, delay = Path(folder, "tasks.jsonl"), {"median_delay": options.median_delay}
+        tasks.write_text("".join(json.dumps({"prompt": chat} | delay) + "\n" for chat in chats))
+        job = Job(
+            *(options.model, str(tasks), folder, options.precision, options.steps, MAX_NEW_TOKENS[workload]),
+            device=options.device,
+            groups=options.groups,
+            group_size=options.group_size,
+            context_tokens=5120 if workload == "long" else 2048,
+            median_delay=options.median_delay if workload == "agent" else None,
+            max_staleness=options.max_staleness if side == "skerry-async" else None,
+            lora_rank=16 if side == "skerry-lora" else None,
+            trl_vllm=side == "trl-vllm",
+            trl_micro_batch=options.trl_micro_batch,
+        )
+        python = options.peer_python if side in PEERS else sys.executable
+        return measure(python, f"run_{side.partition('-')[0]}.py", job)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K: its hub id, or a folder with train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workloads", nargs="+", choices=MAX_NEW_TOKENS, default=list(MAX_NEW_TOKENS))
+    parser.add_argument("--workloads", nargs="+", choices=MAX_NEW_TOKENS, default=["math", "fewshot"])
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=["skerry", "trl-vllm"])
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--groups", type=int, default=4)
     parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--median-delay", type=float, default=1.0, help="seconds, of the `agent` environment")
     parser.add_argument("--max-staleness", type=int, default=4, help="for skerry-async")
@@ -84,43 +106,27 @@ def main() -> None:
     parser.add_argument("--trl-micro-batch", type=int, default=2, help="sequences in one of TRL's forwards")
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has TRL and vLLM")
     options = parser.parse_args()
+    if "agent" in options.workloads and {"engine", "vllm"} & {*options.sides}:
+        parser.error("the engines alone play no agent")
     if options.steps < 2:
         parser.error("--steps must be at least 2")
-    precision, tokenizer = choose_precision(options.precision, options.device), load_tokenizer(options.model)
+    options.precision, tokenizer = choose_precision(options.precision, options.device), load_tokenizer(options.model)
     table = sources.read(Source(path=options.data, subset="main"), "--data", "train")
     rows = [table.get(index) for index in range(min(table.count, 2000))]
     hardware = f"{len(os.sched_getaffinity(0))} cores" if options.device == "cpu" else torch.cuda.get_device_name()
-    print(f"{options.model}, {precision}, {hardware}, {options.steps - 1} timed steps\n")
-    columns = "Workload | Side | Seconds a step (range) | Times Skerry's | Tokens a step | To first step | Peak GB"
-    print(f"| {columns} | Tokens dropped |\n" + "|---" * 8 + "|")
+    print(f"{options.model}, {options.precision}, {hardware}, {options.steps - 1} timed steps\n")
+    columns = "Workload | Side | Seconds a step (range) | Times the first side's | Tokens a step | Tokens a second"
+    print(f"| {columns} | To first step | To last | Peak GB | Tokens dropped |\n" + "|---" * 10 + "|")
     for workload in options.workloads:
-        ours = None
+        chats, first = prompts(workload, rows, tokenizer, options.groups * options.steps), None
         for side in options.sides:
-            with tempfile.TemporaryDirectory() as folder:
-                tasks, chats = (
-                    Path(folder, "tasks.jsonl"),
-                    prompts(workload, rows, tokenizer, Job.groups * options.steps),
-                )
-                delay = {"median_delay": options.median_delay}
-                tasks.write_text("".join(json.dumps({"prompt": chat} | delay) + "\n" for chat in chats))
-                job = Job(
-                    *(options.model, str(tasks), folder, precision, options.steps, MAX_NEW_TOKENS[workload]),
-                    device=options.device,
-                    group_size=options.group_size,
-                    median_delay=options.median_delay if workload == "agent" else None,
-                    max_staleness=options.max_staleness if side == "skerry-async" else None,
-                    lora_rank=16 if side == "skerry-lora" else None,
-                    trl_vllm=side == "trl-vllm",
-                    trl_micro_batch=options.trl_micro_batch,
-                )
-                timing = measure(
-                    options.peer_python if "trl" in side else sys.executable, f"run_{side.partition('-')[0]}.py", job
-                )
+            timing = run_side(side, workload, chats, options)
             seconds = statistics.fmean(timing.steps)
-            ours = seconds if side == "skerry" else ours
+            first = first or seconds
             print(
                 f"| `{workload}` | {side} | {seconds:.1f} ({min(timing.steps):.1f}-{max(timing.steps):.1f}) "
-                f"| {f'{seconds / ours:.2f}' if ours else ''} | {timing.tokens:.0f} | {timing.first_step:.0f} s "
+                f"| {seconds / first:.2f} | {timing.tokens:.0f} | {timing.tokens / seconds:.0f} "
+                f"| {timing.first_step:.0f} s | {timing.first_step + sum(timing.steps):.0f} s "
                 f"| {timing.peak_bytes / 1e9:.2f} | {timing.dropped:.1%} |",
                 flush=True,
             )

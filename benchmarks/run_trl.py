@@ -39,11 +39,10 @@ def play(job: Job, chats: list[list[dict[str, str]]], trainer: GRPOTrainer) -> d
 
 
 def main(job: Job) -> None:
-    dtype = {"fp32": "float32", "bf16": "bfloat16"}[job.precision]
     episodes = job.groups * job.group_size
     if job.trl_vllm:
         # TRL has no setting for this, and vLLM would use the checkpoint's bf16 on any processor.
-        vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype=dtype)
+        vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype=job.dtype)
     config = GRPOConfig(
         output_dir=job.output,
         max_steps=job.steps,
@@ -55,12 +54,12 @@ def main(job: Job) -> None:
         shuffle_dataset=False,
         use_cpu=job.device == "cpu",
         bf16=job.precision == "bf16",
-        model_init_kwargs={"dtype": dtype},
+        model_init_kwargs={"dtype": job.dtype},
         gradient_checkpointing=False,
         pad_to_multiple_of=None,
         optim="adamw_torch_fused",
         use_vllm=job.trl_vllm,
-        vllm_max_model_length=2048,
+        vllm_max_model_length=job.context_tokens,
         # The correction costs TRL a second forward pass.
         vllm_importance_sampling_correction=False,
         logging_steps=1,

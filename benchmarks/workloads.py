@@ -2,13 +2,15 @@
 
 import json
 import random
+import time
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-MAX_NEW_TOKENS = {"math": 192, "fewshot": 16, "agent": 32}
-EXAMPLE_TOKENS = {"fewshot": 600, "agent": 400}
+MAX_NEW_TOKENS = {"math": 192, "fewshot": 16, "agent": 32, "long": 16}
+EXAMPLE_TOKENS = {"fewshot": 600, "agent": 400, "long": 4000}
 TURNS, OBSERVATION = 4, "Go on with the next step."
 
 
@@ -25,12 +27,17 @@ class Job:
     device: str = "cpu"
     groups: int = 4
     group_size: int = 8
+    context_tokens: int = 2048  # for vLLM
     lr: float = 1e-6
     median_delay: float | None = None  # of the environment, if there is one
     max_staleness: int | None = None
     lora_rank: int | None = None
     trl_vllm: bool = False
     trl_micro_batch: int = 2
+
+    @property
+    def dtype(self) -> str:
+        return {"fp32": "float32", "bf16": "bfloat16"}[self.precision]
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
@@ -48,6 +55,13 @@ class Job:
             result["gpu_bytes"] = torch.cuda.max_memory_allocated()
         Path(self.output, "result.json").write_text(json.dumps(result))
 
+    def time_sampling(self, tokenizer: Any, sample: Callable[[list[list[int]]], int]) -> None:
+        """`sample` takes a step's prompts, and returns how many tokens it drew."""
+        chats = [json.loads(line)["prompt"] for line in Path(self.tasks).read_text().splitlines()]
+        ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+        steps = [(sample(ids[at : at + self.groups]), time.time()) for at in range(0, len(ids), self.groups)]
+        self.report([end for _, end in steps], [tokens for tokens, _ in steps])
+
 
 def prompts(workload: str, rows: list[dict[str, str]], tokenizer: Any, count: int) -> list[list[dict[str, str]]]:
     """`count` chats from GSM8K rows. The solved examples come from the other end of the rows."""
@@ -59,7 +73,7 @@ def prompts(workload: str, rows: list[dict[str, str]], tokenizer: Any, count: in
         if len(tokenizer.encode(longer)) <= wanted + 20:
             examples = longer
     system = [{"role": "system", "content": examples}] if workload == "agent" else []
-    preamble = f"{examples}Question: " if workload == "fewshot" else ""
+    preamble = f"{examples}Question: " if examples and not system else ""
     return [[*system, {"role": "user", "content": preamble + row["question"]}] for row in rows[:count]]
 
 

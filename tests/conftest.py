@@ -27,6 +27,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def short_stems(monkeypatch):
+    """Every prefix that spans micro-batches becomes a stem, however little that saves."""
+    monkeypatch.setattr("skerry.training.packing.STEM_SAVING", {"cpu": 1, "cuda": 1})
+
+
 @pytest.fixture(scope="session")
 def server_settings(request, tmp_path_factory):
     """The [engine] section for a server that Skerry starts."""

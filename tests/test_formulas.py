@@ -16,6 +16,8 @@ from reference import gradient_of, group, random_groups, relative_error, turn, w
 from skerry.algorithms.algorithm import Algorithm
 from skerry.config import AlgorithmConfig
 
+pytestmark = pytest.mark.usefixtures("short_stems")
+
 TEMPERATURE = 0.8
 BOUNDS = {"clip_ratio": [0.97, 1.04], "correction_bounds": [0.9, 1.15]}  # narrow, so that many tokens meet them
 

@@ -1,6 +1,7 @@
 """The packed trainer against each model's own forward on a padded batch."""
 
 import functools
+from unittest import mock
 
 import pytest
 import reference
@@ -20,7 +21,7 @@ from reference import (
 )
 
 from skerry.models import head, kernels, proofs, tree_attention
-from skerry.training.packing import pack
+from skerry.training.packing import STEM_SAVING, pack
 
 cached_trainer = functools.cache(reference.trainer)
 
@@ -31,11 +32,13 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "longrope"])
-def test_g5_values_and_gradients_equal_the_models_own_forward(family, model_of, device):
+@pytest.mark.parametrize("budget", [None, 1])
+@pytest.mark.usefixtures("short_stems")
+def test_g5_values_and_gradients_equal_the_models_own_forward(family, budget, model_of, device):
     groups = random_groups(1, longest=3 * tiny.WINDOW)
     trainer = reference.trainer(model_of(family), temperature=0.7, device=device)
     assert trainer.policy.shares == (family in tiny.SHARING), trainer.policy.why_unshared
-    assert_same(packed_gradient(trainer, groups), padded_gradient(model_of(family), groups, temperature=0.7))
+    assert_same(packed_gradient(trainer, groups, budget), padded_gradient(model_of(family), groups, temperature=0.7))
 
 
 @settings(max_examples=60)
@@ -44,11 +47,28 @@ def test_g5_values_and_gradients_equal_the_models_own_forward(family, model_of, 
     seed=st.integers(0, 10**6),
     longest=st.sampled_from([1, 4, 12, 80]),
     budget=st.integers(1, 600),
+    stem_saving=st.sampled_from([1, 20, 10**6]),
 )
-def test_the_gradient_is_the_padded_one_for_any_tree_and_budget(model_of, family, seed, longest, budget):
+def test_the_gradient_is_the_padded_one_for_any_tree_and_budget(model_of, family, seed, longest, budget, stem_saving):
     groups = random_groups(seed, longest=longest)
-    actual = packed_gradient(cached_trainer(model_of(family)), groups, budget)
+    with mock.patch.dict(STEM_SAVING, cpu=stem_saving):
+        actual = packed_gradient(cached_trainer(model_of(family)), groups, budget)
     assert_same(actual, padded_gradient(model_of(family), groups))
+
+
+@pytest.mark.parametrize("algorithm", [{}, {"kl_loss_coef": 0.1, "epochs_per_step": 2}])
+def test_long_prompts_are_computed_once_however_many_micro_batches_they_span(algorithm, model_of):
+    groups = [
+        group(*[(reply, [turn([1] * 150 + [task] * 100, [reply] * 11)]) for reply in range(20, 26)]) for task in (2, 3)
+    ]
+    trainer, computed = reference.trainer(model_of("llama"), algorithm=algorithm, micro_batch_tokens=271), []
+    words = trainer.policy.model.get_input_embeddings()
+    words.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    report = trainer.step(weigh(groups, **algorithm), 0.0)
+    # A prompt's last token is scored, so it stays with the replies.
+    once = [150, *2 * [99, 21, 21, 21]]
+    assert computed == once * algorithm.get("epochs_per_step", 1)
+    assert report["packed_tokens"] == sum(once)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
@@ -79,9 +99,11 @@ def test_activation_checkpointing_keeps_the_gradient_and_saves_memory(family, mo
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "qwen2_moe", "qwen3_next"])
-def test_bf16_is_no_further_from_fp32_than_the_models_own_autocast(family, model_of, device):
+@pytest.mark.parametrize("budget", [None, 30])
+@pytest.mark.usefixtures("short_stems")
+def test_bf16_is_no_further_from_fp32_than_the_models_own_autocast(family, budget, model_of, device):
     groups = random_groups(4)
-    actual = packed_gradient(reference.trainer(model_of(family), device=device, precision="bf16"), groups)[2]
+    actual = packed_gradient(reference.trainer(model_of(family), device=device, precision="bf16"), groups, budget)[2]
     assert all(gradient.dtype == torch.float32 for gradient in actual.values())
     own, exact = (padded_gradient(model_of(family), groups, autocast=on)[2] for on in (True, False))
     actual, own, exact = (torch.cat([g.flatten() for g in gradients.values()]) for gradients in (actual, own, exact))

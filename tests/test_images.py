@@ -50,7 +50,10 @@ def own_logprobs(folder, model, episode):
 
 
 @pytest.mark.parametrize("family", tiny.SEEING)
-def test_values_and_gradients_with_images_are_the_models_own(project, family, model_of, device, monkeypatch):
+@pytest.mark.parametrize("budget", [None, 1])
+@pytest.mark.usefixtures("short_stems")
+def test_values_and_gradients_with_images_are_the_models_own(project, family, budget, model_of, device, monkeypatch):
+    project["trainer"] = {"micro_batch_tokens": budget}
     gradients, step = [], Trainer.step
 
     def spy(trainer, *arguments):

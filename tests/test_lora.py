@@ -46,13 +46,15 @@ def adapter_of(folder, target, **settings):
         ("bloom", {}),
     ],
 )
-def test_values_and_gradients_are_pefts_own(family, settings, model_of, tmp_path, device, monkeypatch):
+@pytest.mark.parametrize("budget", [None, 30])
+@pytest.mark.usefixtures("short_stems")
+def test_values_and_gradients_are_pefts_own(family, settings, budget, model_of, tmp_path, device, monkeypatch):
     folder, groups = model_of(family), random_groups(1)
     adapter = adapter_of(folder, tmp_path, **settings)
     trainer = reference.trainer(folder, device=device, lora={"adapter": adapter})
     assert trainer.policy.shares == (family in tiny.SHARING), trainer.policy.why_unshared
     actual, theirs = (
-        packed_gradient(trainer, groups),
+        packed_gradient(trainer, groups, budget),
         peft.PeftModel.from_pretrained(tiny.plain(folder), adapter, is_trainable=True),
     )
     monkeypatch.setattr(tiny, "plain", lambda _: theirs.eval().get_base_model())

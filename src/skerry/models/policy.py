@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from skerry.models import lora, proofs
+from skerry.models import lora, proofs, stems
 from skerry.models.attention import Attention
 from skerry.models.forest import Forest, Ints
 from skerry.models.head import LOG_PROB_FLOOR, chunked_logprobs
 from skerry.models.loading import DTYPES, ModelSpec, load_model, load_processor
 from skerry.models.projections import FusedProjection
-from skerry.models.tree_attention import TreeAttention
+from skerry.models.stems import Stem, StemAttention
 from skerry.models.vision import Vision
 from skerry.runtime.allocator import tune_memory
 
@@ -30,6 +30,8 @@ class Packed:
     parents: Ints
     targets: Ints
     images: Mapping[str, bytes]
+    stem: Stem | None = None  # it holds the first nodes, none of which is a parent. The caller closes it
+    opens: Stem | None = None
 
 
 class Scores(NamedTuple):
@@ -55,6 +57,7 @@ class Policy(nn.Module):
         vars(self)["adapter"] = spec.lora and lora.attach(self.model, spec)  # not as a child: it wraps the model
         self._fused: list[FusedProjection] = []
         self._max_context_tokens = spec.max_context_tokens
+        self.recomputes = False
         if not spec.share:  # a share cannot run until it is sharded
             self.prove()
 
@@ -130,6 +133,7 @@ class Policy(nn.Module):
         return self
 
     def checkpoint_activations(self) -> None:
+        self.recomputes = True
         # transformers' own switch works only in train mode, which would bring dropout back.
         for layer in self.model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
@@ -170,9 +174,13 @@ class Policy(nn.Module):
 
     def _laid_out(self, packed: Packed) -> tuple[dict[str, Any], Tensor, Tensor]:
         """The model's arguments, the terms' distinct parents, and each term's place among those."""
-        attention = TreeAttention(packed.forest) if self.shares else None
-        nodes, rows = np.unique(packed.parents, return_inverse=True)
-        inputs = self.inputs(packed.forest.tokens(), packed.forest.positions(), attention, packed.images)
+        forest, stem, held = packed.forest, packed.stem, stems.length(packed.stem)
+        if stem and not stem.stand_ins:
+            last = np.array([held - 1])
+            self.hidden(Packed(Forest([stem.ids]), last, last, packed.images, stem.parent, opens=stem))
+        attention = StemAttention(forest, stem, packed.opens) if self.shares else None
+        nodes, rows = np.unique(packed.parents - held, return_inverse=True)
+        inputs = self.inputs(forest.tokens()[held:], forest.positions()[held:], attention, packed.images)
         wanted = self.tensor(nodes)
         if attention:
             attention.wanted = wanted

@@ -13,7 +13,7 @@ from skerry.algorithms.batch import Batch, Terms
 from skerry.algorithms.losses import value_loss
 from skerry.models.critic import Critic
 from skerry.models.policy import Packed, Scores
-from skerry.training.packing import MicroBatch
+from skerry.training.packing import MicroBatch, in_turn
 from skerry.training.ranks import Ranks
 
 Update = Sequence[MicroBatch]
@@ -57,7 +57,7 @@ class PolicyObjective:
             owners = [self._owner[micro.tokens].unique() for micro in update]
             self._is_split = self._ranks.sum(torch.cat(owners).bincount(minlength=len(self._lengths))) > 1
             needed = self._ranks.sum(torch.stack([self._is_split[owned].sum() for owned in owners]))
-            for micro in itertools.compress(update, needed.tolist()):
+            for micro in in_turn(itertools.compress(update, needed.tolist())):
                 with torch.no_grad():
                     self._split_sums += self._sums(micro.tokens, self.output(micro.packed)[: len(micro.tokens)])
             self._ranks.sum(self._split_sums)

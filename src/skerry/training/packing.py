@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,12 +11,15 @@ import numpy as np
 from torch import Tensor
 
 from skerry.algorithms.batch import Batch
+from skerry.models import stems
 from skerry.models.forest import Forest, Ints, shared_lengths, tree_order
 from skerry.models.policy import Packed, Policy
+from skerry.models.stems import Stem
 from skerry.records import Episode
 from skerry.training.ranks import ALONE, Ranks
 
 DEFAULT_ROOM = {"cpu": 896, "cuda": 8192}
+STEM_SAVING = {"cpu": 128, "cuda": 4096}  # the tokens that a stem must save, to pay for a forward of its own
 
 
 @dataclass(frozen=True)
@@ -51,25 +55,44 @@ def pack(
     if not strands:
         return []
     strands = [strands[index] for index in tree_order([strand.inputs for strand in strands])]
-    sequences = [strand.inputs for strand in strands]
-    budget = budget or default_budget(max(map(len, sequences)), policy.device.type, bool(policy.adapter))
-    cuts = _cuts(sequences, budget, ranks.count) if policy.shares else range(len(strands) + 1)
-    # Largest first: the others then fit in the blocks that it frees, and running out of memory shows at once.
-    # It also sets micro-batches of like size side by side.
-    runs = sorted(pairwise(cuts), key=lambda run: -Forest(sequences[run[0] : run[1]]).offsets[-1])
-    own = [_micro_batch(strands[start:stop], policy) for start, stop in runs[ranks.index :: ranks.count]]
+    budget = budget or default_budget(
+        max(len(strand.inputs) for strand in strands), policy.device.type, bool(policy.adapter)
+    )
+    # Ranks would need equal stems, and a layer that is computed again could not tell which keys are its own.
+    takes_stems = policy.shares and not ranks.mesh and not policy.recomputes
+    by_stem = _by_stem(strands, budget, STEM_SAVING[policy.device.type]) if takes_stems else {None: strands}
+    runs = [(run, stem) for stem, own in by_stem.items() for run in _runs(own, budget if policy.shares else 0, ranks)]
+    own = [_micro_batch(run, stem, policy) for run, stem in runs[ranks.index :: ranks.count]]
     if len(own) * ranks.count < len(runs):
         zero = np.zeros(1, np.int64)
         own.append(MicroBatch(Packed(Forest([zero]), zero, zero, {}), policy.tensor(zero[:0])))
     return own
 
 
+def in_turn(update: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
+    """The micro-batches, for one pass. Each stem is closed after the last one that hangs from it."""
+    for micro, following in pairwise([*update, None]):
+        assert micro
+        yield micro
+        needed = {*stems.lineage(following.packed.stem if following else None)}
+        for stem in itertools.filterfalse(needed.__contains__, stems.lineage(micro.packed.stem)):
+            stem.close()
+
+
+def token_counts(micro_batches: Iterable[MicroBatch]) -> dict[str, int]:
+    """The tokens that are computed, and those that would be if nothing were shared."""
+    packs = [micro.packed for micro in micro_batches if len(micro.tokens)]
+    in_stems = sum(len(s.ids) - stems.length(s.parent) for s in {s for p in packs for s in stems.lineage(p.stem)})
+    return {
+        "packed_tokens": in_stems + sum(int(p.forest.offsets[-1]) - stems.length(p.stem) for p in packs),
+        "unpacked_tokens": sum(len(ids) for p in packs for ids in p.forest.sequences),
+    }
+
+
 def default_budget(longest: int, device: str, is_lora: bool) -> int:
-    """Above the longest sample, or a long prompt's episodes could not share it."""
-    room = DEFAULT_ROOM[device]
-    if is_lora and device == "cpu":
-        # Activations are most of LoRA's memory, and a cut costs it only the prefix that is computed again.
-        room = min(room, max(room // 2, longest))
+    """Above the longest sample, or a long prompt's episodes would run one by one."""
+    # Activations are most of LoRA's memory, and its cuts are cheap: no whole gradient is read and written for each.
+    room = DEFAULT_ROOM[device] // (2 if is_lora and device == "cpu" else 1)
     return longest + max(room, longest // 2)
 
 
@@ -85,6 +108,32 @@ def _strands(episode: Episode, first_token: int, rope_switch: int | None) -> Ite
         for part in (early, ~early):
             if part.any():
                 yield Strand(ids, trained[part], tokens[part], episode)
+
+
+def _by_stem(strands: Sequence[Strand], budget: int, least_saving: int) -> dict[Stem | None, list[Strand]]:
+    """The strands under the longest stem that each has. Stems with a common parent are next to each other."""
+    forest, unscored = Forest([strand.inputs for strand in strands]), [strand.trained[0] - 1 for strand in strands]
+    stem_of: list[Stem | None] = [None] * len(strands)
+    for first, end, _, stop in forest.segments():
+        stop = min(stop, *unscored[first:end])
+        below = forest.offsets[end] - forest.offsets[first] + forest.shared[first] - stop
+        cuts = min(end - first - 1, (below - 1) // max(1, budget - stop))
+        if cuts * (stop - stems.length(stem_of[first])) >= least_saving:
+            stem_of[first:end] = [Stem(strands[first].ids[:stop], stem_of[first])] * (end - first)
+    by_stem = defaultdict(list)
+    for stem, strand in zip(stem_of, strands, strict=True):
+        by_stem[stem].append(strand)
+    return by_stem
+
+
+def _runs(strands: list[Strand], budget: int, ranks: Ranks) -> list[list[Strand]]:
+    """With a budget of 0, each strand is alone."""
+    sequences = [strand.inputs for strand in strands]
+    cuts = _cuts(sequences, budget, ranks.count) if budget else range(len(strands) + 1)
+    # Largest first: the others then fit in the blocks that it frees, and running out of memory shows at once.
+    # It also sets micro-batches of like size side by side.
+    runs = sorted(pairwise(cuts), key=lambda run: -Forest(sequences[run[0] : run[1]]).offsets[-1])
+    return [strands[start:stop] for start, stop in runs]
 
 
 def _cuts(sequences: Sequence[Ints], budget: int, ranks: int) -> list[int]:
@@ -104,10 +153,10 @@ def _cuts(sequences: Sequence[Ints], budget: int, ranks: int) -> list[int]:
     return greedy(bisect.bisect_left(range(budget), True, key=lambda limit: len(greedy(limit)) - 1 <= rounds * ranks))
 
 
-def _micro_batch(strands: Sequence[Strand], policy: Policy) -> MicroBatch:
+def _micro_batch(strands: Sequence[Strand], stem: Stem | None, policy: Policy) -> MicroBatch:
     forest = Forest([strand.inputs for strand in strands])
     parents = np.concatenate([path[s.trained - 1] for path, s in zip(forest.paths(), strands, strict=True)])
     targets = np.concatenate([strand.ids[strand.trained] for strand in strands])
     images = {digest: content for strand in strands for digest, content in strand.episode.images.items()}
     tokens = policy.tensor(np.concatenate([strand.tokens for strand in strands]))
-    return MicroBatch(Packed(forest, parents, targets, images), tokens)
+    return MicroBatch(Packed(forest, parents, targets, images, stem), tokens)

@@ -25,7 +25,7 @@ from skerry.training.models import Models, Specs
 from skerry.training.objectives import CriticObjective, Objective, PolicyObjective, Update
 from skerry.training.optimizer import Optimizer
 from skerry.training.outlet import Outlet
-from skerry.training.packing import pack
+from skerry.training.packing import in_turn, pack, token_counts
 from skerry.training.ranks import ALONE, Ranks
 
 
@@ -86,12 +86,9 @@ class Trainer:
         )
         report |= self._descend(self._optimizer, objective, updates, weights, lr or 0.0)
         self._between_steps = True
-        forests = [micro.packed.forest for update in updates for micro in update if len(micro.tokens)]
-        packed = sum(int(forest.offsets[-1]) for forest in forests)
-        unpacked = sum(len(ids) for forest in forests for ids in forest.sequences)
         if self._ranks.mesh:
             torch.cuda.empty_cache()  # an engine in another process may share the GPU
-        return report | self._pooled({"packed_tokens": packed, "unpacked_tokens": unpacked})
+        return report | self._pooled(token_counts(micro for update in updates for micro in update))
 
     def logprob(self, batch: Batch) -> float:
         """Of all the batch's tokens, under the policy."""
@@ -167,7 +164,7 @@ class Trainer:
             optimizer.discard()
             objective.begin(update)
             parts: Counter[str] = Counter()
-            for micro in update:
+            for micro in in_turn(update):
                 self._may_stop()
                 if not len(micro.tokens):
                     (objective.output(micro.packed) * 0).sum().backward()
@@ -201,7 +198,7 @@ class Trainer:
     @torch.no_grad()
     def _fill(self, batch: Batch, updates: Sequence[Update], score: Callable[[Packed], Tensor]) -> Tensor:
         column = self._column(np.zeros(len(batch.weights)))
-        for micro in (micro for update in updates for micro in update):
+        for micro in in_turn(micro for update in updates for micro in update):
             self._may_stop()
             column[micro.tokens] = score(micro.packed)[: len(micro.tokens)]
         return self._ranks.sum(column)
