@@ -46,6 +46,7 @@ def assert_one_model(pool, survivors, others=()):
 def test_strict_averaging_of_adapters_keeps_step_and_follows_the_schedule_over_tls(pool):
     Path(pool.settings["data"]["train"]).write_text('{"prompt": "One task"}')
     islands = {"sync_every": 1, "lead_cap": 1, "rounds": 4, "quorum": 2, "tls": True}
+    islands["lease"] = 3600  # no heartbeat comes in time, so each wait must end with what it waits for
     pool.settings = changed(pool.settings, islands=islands, lora={"rank": 2}, optimizer={"schedule": "linear"})
     url, syncer = pool.url.replace("http", "https"), pool.syncer()
     assert pool.ended(pool.island("stranger", url, token="another long secret")) == [2]

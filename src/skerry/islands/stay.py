@@ -99,6 +99,7 @@ class Stay:
             self.leased.update(tasks)
             draws.add(tasks)
             on_lease()
+            self._announce()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
