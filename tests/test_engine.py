@@ -17,6 +17,7 @@ from skerry.engines import decode_attention
 from skerry.engines.batcher import Batcher
 from skerry.engines.embedded import EmbeddedEngine
 from skerry.engines.protocol import Request, Sampling
+from skerry.engines.sampling import Generation, sample
 from skerry.engines.weights import Weights
 from skerry.errors import RunError
 from skerry.models import kernels
@@ -130,6 +131,17 @@ def test_tokens_are_drawn_as_often_as_their_probability(model_of):
     common = probs * 8000 > 5
     chi_square = ((observed - probs * 8000) ** 2 / (probs * 8000))[common].sum()
     assert chi_square < 1.4 * common.sum()
+
+
+@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
+def test_a_draw_falls_where_it_would_in_the_running_sum_of_the_whole_vocabulary(vocabulary, device):
+    torch.manual_seed(0)
+    logits = 3 * torch.randn(500, vocabulary)
+    logits[:, 1::3], logits[:, 128:384] = -torch.inf, -torch.inf
+    draws = torch.tensor([[random.Random(seed).random()] for seed in range(500)], dtype=torch.float64)
+    expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), draws, right=True)
+    drawn = sample(logits.to(device), [Generation(Request([1], Sampling(1), seed)) for seed in range(500)])
+    assert [token for token, _ in drawn] == expected.flatten().tolist()
 
 
 def test_evaluation_settings_match_transformers(model_of):

@@ -10,6 +10,8 @@ from torch import Tensor
 from skerry.engines.protocol import Request, Sampling
 from skerry.errors import RunError
 
+BLOCK = 128  # most vocabularies are a multiple of it
+
 
 class Generation:
     """A request under way. It has its own random stream, so its tokens do not depend on what runs beside it."""
@@ -51,14 +53,26 @@ def _draw(logits: Tensor, generations: Sequence[Generation]) -> list[tuple[int, 
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        # In fp64, or rare tokens late in the vocabulary would be lost to rounding.
-        cumulative = probs.cumsum(-1, dtype=torch.float64)
-        draws = cumulative.new_tensor([[generation.random.random()] for generation in generations])
-        tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).clamp_(max=probs.shape[-1] - 1)
+        # First a block and then a token in it, since running sums over the whole vocabulary are slow.
+        padded = torch.nn.functional.pad(probs, (0, -probs.shape[1] % BLOCK)) if probs.shape[1] % BLOCK else probs
+        blocks = padded.view(len(probs), -1, BLOCK)
+        draws = probs.new_tensor([[generation.random.random()] for generation in generations], dtype=torch.float64)
+        block, draws = _locate(blocks.sum(-1), draws)
+        within, _ = _locate(blocks.take_along_dim(block[..., None], 1)[:, 0], draws)
+        tokens = (block * BLOCK + within).clamp_(max=probs.shape[1] - 1)
     logprobs = probs.gather(-1, tokens).log()
     if not logprobs.isfinite().all():
         raise RunError("The model's logits are not finite. If training has diverged, lower optimizer.lr.")
     return list(zip(tokens.flatten().tolist(), logprobs.flatten().tolist(), strict=True))
+
+
+def _locate(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry that holds each draw from [0, 1), and the draw's place in that, from [0, 1) again."""
+    # In fp64, or rare entries late in the row would be lost to rounding.
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    draws = draws * ends[:, -1:]
+    index = torch.searchsorted(ends, draws, right=True).clamp_(max=weights.shape[1] - 1)
+    return index, (1 - (ends.gather(1, index) - draws) / weights.gather(1, index)).clamp_(0, 1 - 2**-52)
 
 
 def _truncate(logits: Tensor, sampling: Sampling) -> Tensor:
