@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from skerry.config_engine import EngineConfig
@@ -68,6 +70,9 @@ class Batcher:
     def write(self, weights: Iterable[tuple[str, Tensor]], lent: bool = False) -> None:
         """The trainer's own tensors may be kept uncopied: a colocated engine is at rest whenever the trainer writes."""
         self._policy.write(weights, lent)
+
+    def read(self, path: Path) -> None:
+        self.write(load_file(path).items())
 
     def restart(self, version: int) -> None:
         """Drop all keys and values, so that every later token is wholly the work of `version`."""

@@ -1,6 +1,7 @@
 """The embedded engine's asynchronous front. Its core is a `Batcher`, on the trainer's thread or in its own process."""
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -67,13 +68,11 @@ class EmbeddedEngine:
             self._pump.cancel()
 
     async def _write(self, weights: Weights) -> None:
-        self._trainer_is_apart = not weights.are_lent
-        async for part in weights.parts():
-            if self.colocated:
-                await self._call("write", part, weights.are_lent)
-            else:
-                for name, tensor in part:  # one at a time, so that no copy of the whole model is under way
-                    await self._call("write", [(name, tensor.cpu())])
+        self._trainer_is_apart = not weights.can_be_lent
+        if self.colocated and weights.can_be_lent:
+            await self._call("write", await weights.lent(), True)
+        else:
+            await weights.in_parts(functools.partial(self._call, "read"))
 
     def _wake(self) -> None:
         # A new task starts after all that are ready now, so requests made together enter together.

@@ -1,6 +1,7 @@
 """The trainer's present weights, in each of the forms that an engine may ask for."""
 
-from collections.abc import AsyncIterator
+import tempfile
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,16 +16,18 @@ class Weights:
 
     def __init__(self, trainer: Host, frozen_too: bool = False) -> None:
         self._trainer, self._frozen_too = trainer, frozen_too
-        self.are_lent = trainer.in_process  # the trainer's own tensors, and no copies
+        self.can_be_lent = trainer.in_process
 
-    async def parts(self) -> AsyncIterator[list[tuple[str, "Tensor"]]]:
-        if self.are_lent:
-            yield await self._trainer.call("weights", self._frozen_too)
-            return
-        start = 0
-        while part := await self._trainer.call("outlet", "part", start):
-            yield part
-            start += len(part)
+    async def lent(self) -> list[tuple[str, "Tensor"]]:
+        return await self._trainer.call("weights", self._frozen_too)
+
+    async def in_parts(self, read: Callable[[Path], Awaitable[None]]) -> None:
+        """One small file after another. Through a pipe they would take several times as long."""
+        with tempfile.TemporaryDirectory(prefix="skerry-weights-") as folder:
+            start, path = 0, Path(folder, "part.safetensors")
+            while count := await self._trainer.call("outlet", "write_part", start, path):
+                await read(path)
+                start += count
 
     async def save(self, folder: Path, precision: str) -> None:
         """The model, or with LoRA its adapter."""

@@ -164,7 +164,7 @@ class Policy(nn.Module):
             if parameter.shape != tensor.shape:
                 raise ValueError(f"{name} has shape {list(parameter.shape)}, not {list(tensor.shape)}")
             # A matrix that is used only in its packed form needs no other copy in the compute type.
-            parameter.data = tensor if lent and id(parameter) in self._packed else tensor.to(parameter)
+            parameter.data = tensor if lent and id(parameter) in self._packed else tensor.to(parameter, copy=not lent)
         self.forget()
 
     def forget(self) -> None:

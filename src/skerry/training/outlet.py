@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -25,14 +26,16 @@ class Outlet:
         self._policy, self._ranks = policy, ranks
         self._senders: dict[str, Any] = {}
 
-    def part(self, start: int) -> list[tuple[str, Tensor]]:
-        """Some of the trained tensors, from the one at `start` on."""
-        found, size = [], 0
+    def write_part(self, start: int, path: Path) -> int:
+        """Some of the trained tensors, from the one at `start` on. Returns how many."""
+        found, size = {}, 0
         for name, tensor in list(self._policy.weights())[start:]:
-            found.append((name, whole(tensor).to("cpu", copy=True)))
+            found[name] = whole(tensor).cpu().contiguous()
             if (size := size + 4 * tensor.numel()) >= PART_BYTES:
                 break
-        return found
+        if not self._ranks.index:
+            save_file(found, path)
+        return len(found)
 
     def save(self, folder: Path, precision: str) -> None:
         if self._policy.adapter:
