@@ -7,7 +7,7 @@ SERVER_TESTS := tests/test_engine_contract.py tests/test_servers.py tests/test_n
 ONE_THREAD := OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint docs bench test-kills test-stress test-vllm test-sglang test-nodes test-install test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-engine bench-sft demo-seeds demo-methods
+.PHONY: demo test lint docs bench test-kills test-stress test-vllm test-sglang test-nodes test-install test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-engine bench-features bench-sft demo-seeds demo-methods
 
 # Flags for the command go in FLAGS, such as: make demo FLAGS="--seed 1 --output runs/second"
 demo: $(READY)
@@ -70,6 +70,9 @@ bench-engine: $(READY) $(PEER_READY)
 
 bench-sft: $(READY)
 	$(BIN)/python benchmarks/sft.py $(FLAGS)
+
+bench-features: $(READY)
+	$(BIN)/python benchmarks/features.py
 
 bench-scale: $(READY)
 	$(BIN)/python benchmarks/scale.py

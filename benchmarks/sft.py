@@ -94,7 +94,8 @@ def main() -> None:
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K: its hub id, or a folder with train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workload", choices=["math", "fewshot"], default="math")
-    parser.add_argument("--steps", type=int, default=8, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--rounds", type=int, default=3, help="the sides take turns, since a machine's speed drifts")
     parser.add_argument(
         "--trl-length", type=int, help="tokens in TRL's packed rows; by default the fewest that cut none"
     )
@@ -113,7 +114,7 @@ def main() -> None:
     print(f"{options.model}, {options.precision}, one large product: {best_rate(options.precision):.0f} GFLOP/s\n")
     columns = "Time in matrix products | Their GFLOP/s" if options.profile else "To first step | Peak GB"
     print(f"| Side | Chat tokens a second | {columns} |\n|---|---|---|---|", flush=True)
-    for name, side in {"Skerry": run_skerry, "TRL": run_trl}.items():
+    for name, side in [("Skerry", run_skerry), ("TRL", run_trl)] * options.rounds:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             print(f"| {name} | {process.submit(measure, side, options, chats).result()} |", flush=True)
 
