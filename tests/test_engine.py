@@ -22,6 +22,7 @@ from skerry.engines.weights import Weights
 from skerry.errors import RunError
 from skerry.models import kernels
 from skerry.models.loading import ModelSpec
+from skerry.models.projections import FusedProjection
 from skerry.runtime.hosts import ThreadHost
 
 
@@ -105,6 +106,13 @@ def test_logprobs_are_right_under_any_schedule_and_cache_size(
         turns = drain(core, requests(seed), one_at_a_time)
     assert [len(turn.ids) for turn in turns] == [request.sampling.max_new_tokens for request in requests(seed)]
     assert_own_logprobs(model_of(family), turns)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_matrix_packed_in_pieces_gives_the_same_product(bias):
+    torch.manual_seed(0)
+    linear, x = torch.nn.Linear(16, 100, bias).requires_grad_(False), torch.randn(1, 5, 16)
+    assert torch.allclose(FusedProjection([linear], piece_rows=48).linear(x), linear(x), atol=1e-5)
 
 
 def test_a_seed_gives_the_same_tokens_whatever_runs_beside_it(model_of):

@@ -48,7 +48,8 @@ class SharedRunner:
         token_of, prefilling = self._schedule(generations)
         ready = [generation for generation, path in self._paths.items() if len(path) == len(generation.tokens)]
         if self._cache.extent > self._slots:
-            self._slots = min(self._capacity, 2 ** self._cache.extent.bit_length())
+            # On a CPU growing is cheap, and spare slots raise the run's peak memory.
+            self._slots = min(self._capacity, int(self._cache.extent * (2 if self._graph else 1.2)))
             if self._graph:
                 self._graph.forget()
         step, row_of = _Step(self._policy, self._pools, self._slots), dict[int, int]()

@@ -1,7 +1,7 @@
 """Tree attention for short paths on a CPU, where torch's fused kernel runs at half its speed.
 
-The queries are cut into equal blocks, whatever the branches. A block sees only the path to its first query, and itself.
-With those keys gathered, all the blocks that have equally many are one batched product.
+The queries are cut into equal blocks, whatever the branches. Only the keys on their paths are gathered for a block, and
+all the blocks that have equally many are one batched product.
 """
 
 from collections.abc import Iterator
@@ -30,9 +30,10 @@ class Plan(NamedTuple):
     masks: list[Tensor]  # for each batch, [blocks, 1, queries, 1, keys]
 
 
-def pays(positions: Ints) -> bool:
-    """For queries at these positions."""
-    return bool(positions.sum() <= min(MOST_SCORES, MOST_MEAN_PATH * len(positions)))
+def pays(positions: Ints, keys: int) -> bool:
+    """For queries at these positions. A key that is no query comes from a cache, and a whole block scores it."""
+    scores = positions.sum() + QUERIES * (keys - len(positions))
+    return bool(scores <= min(MOST_SCORES, MOST_MEAN_PATH * len(positions)))
 
 
 def plan(first: Ints, end: Ints, positions: Ints, key_positions: Ints, window: int | None, key_heads: int) -> Plan:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from skerry.models.attention import compute_dtype
+from skerry.models.projections import add_product_
 
 CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # a CPU's chunk stays in its cache
 KEPT_LOGITS = 2**26  # this many are kept for the backward pass, and the rest are computed again
@@ -131,7 +132,7 @@ class _ChunkedHead(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias[chunk.ids] = grad_raw.sum(0)
             grad_raw = grad_raw.to(hidden.dtype)
-            grad_hidden += grad_raw @ weight[chunk.ids].to(hidden.dtype)
+            add_product_(grad_hidden, grad_raw, weight[chunk.ids].to(hidden.dtype))
             if grad_weight is not None:
-                grad_weight[chunk.ids].add_(grad_raw.T @ hidden)
+                add_product_(grad_weight[chunk.ids], grad_raw.T, hidden)
         return grad_hidden, None if in_place else grad_weight, grad_bias, None, None, None, None

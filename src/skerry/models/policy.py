@@ -21,6 +21,8 @@ from skerry.models.stems import Stem, StemAttention
 from skerry.models.vision import Vision
 from skerry.runtime.allocator import tune_memory
 
+HEAD_PIECE_ROWS = 2048  # pieces fit in the memory that the trainer has freed, where the whole would come on top of it
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -152,7 +154,7 @@ class Policy(nn.Module):
         if self.shares:
             self._fused = proofs.swap_layers(self.model, FusedProjection)
         if self._transform is not None:
-            self._fused.append(FusedProjection([head]))
+            self._fused.append(FusedProjection([head], HEAD_PIECE_ROWS))
             head.forward = self._fused[-1].linear
         self._packed = {id(linear.weight) for fused in self._fused if fused.packs for linear in fused.linears}
         return self

@@ -12,6 +12,14 @@ from skerry.models.attention import compute_dtype
 Prepare = Callable[..., Tensor]
 
 
+def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` may have a wider type than the factors."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
 class Projection:
     """Applies `linears` to `prepare(*inputs)`. That cheap element-wise result is recomputed in backward, not kept."""
 
@@ -53,8 +61,8 @@ class _Project(torch.autograd.Function):
         layers = zip(grads, _by_layer(tensors[count : -len(grads)]), tensors[-len(grads) :], needs, strict=True)
         grad_x, grad_parameters = None, []
         for grad, (weight, _, down, up), narrow, (trains, bias_trains, _, _) in layers:
-            if trains and weight.is_leaf and weight.grad is not None and weight.dtype == x.dtype:
-                weight.grad.addmm_(grad.T, x)  # one pass fewer than if autograd added it up
+            if trains and weight.is_leaf and weight.grad is not None:
+                add_product_(weight.grad, grad.T, x)  # one pass fewer than if autograd added it up
                 trains = False
             weight = weight.to(x.dtype)
             grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
@@ -69,38 +77,43 @@ class _Project(torch.autograd.Function):
 class FusedProjection(Projection):
     """One matrix product for all the layers, without gradients."""
 
-    def __init__(self, linears: Sequence[nn.Linear]) -> None:
+    def __init__(self, linears: Sequence[nn.Linear], piece_rows: int | None = None) -> None:
         super().__init__(linears)
+        self._piece_rows = piece_rows
         self._widths = [linear.out_features for linear in linears]
         weight = linears[0].weight
         self._dtype = weight.dtype
         self.packs = weight.is_cpu and torch.backends.mkldnn.is_available()
         self.packs = self.packs and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        self._fused: tuple[Tensor, Tensor | None] | None = None
+        self._fused: list[tuple[Tensor, Tensor | None]] = []  # weight and bias, in pieces
 
     def forget(self) -> None:
         """Free what was derived from the parameters. It must be called when they change."""
-        self._fused = None
+        self._fused = []
 
     def linear(self, x: Tensor) -> Tensor:
         self._fused = self._fused or self._fuse()
-        if self.packs:
-            return torch.ops.mkldnn._linear_pointwise(x.to(self._dtype), *self._fused, "none", [], "")
-        return nn.functional.linear(x.to(self._dtype), *self._fused)
+        x = x.to(self._dtype)
+        if not self.packs:
+            return nn.functional.linear(x, *self._fused[0])
+        parts = [torch.ops.mkldnn._linear_pointwise(x, *piece, "none", [], "") for piece in self._fused]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def __call__(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
         return self.linear(prepare(*inputs)).split_with_sizes(self._widths, -1)
 
-    def _fuse(self) -> tuple[Tensor, Tensor | None]:
+    def _fuse(self) -> list[tuple[Tensor, Tensor | None]]:
         weights = [self._merged(linear) for linear in self.linears]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         bias = None if self.linears[0].bias is None else torch.cat([linear.bias for linear in self.linears])
         if self.packs:
             # oneDNN's blocked layout: with few rows it is up to twice as fast as a plain product.
-            return torch.ops.mkldnn._reorder_linear_weight(weight.to(self._dtype), 32), bias
+            pack, rows = torch.ops.mkldnn._reorder_linear_weight, self._piece_rows or len(weight)
+            pieces = (slice(start, start + rows) for start in range(0, len(weight), rows))
+            return [(pack(weight[at].to(self._dtype), 32), None if bias is None else bias[at]) for at in pieces]
         for parameter, view in zip(weights, weight.split(self._widths), strict=True):
             parameter.data = view  # so that a GPU does not hold the matrix twice
-        return weight, bias
+        return [(weight, bias)]
 
     def _merged(self, linear: nn.Linear) -> Tensor:
         """With its adapter added in, a layer decodes as fast as without one."""

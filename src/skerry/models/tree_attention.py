@@ -51,7 +51,7 @@ class TreeAttention:
                 self._calls[window] = flash_attention.plan(self._forest, self._queries_before, window, query.device)
             return flash_attention.FlashAttention.apply(query, key, value, scoring, self._calls[window])
         kind = (scoring.window, kernels.is_fused(query, value, scoring))
-        if kind[1] and block_attention.pays(self.positions):
+        if kind[1] and block_attention.pays(self.positions, len(key)):
             if (shape := (scoring.window, key.shape[1])) not in self._blocks:
                 layout = (self._first, self._end, self.positions, self._key_positions)
                 self._blocks[shape] = block_attention.plan(*layout, *shape)

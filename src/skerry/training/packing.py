@@ -19,6 +19,7 @@ from skerry.records import Episode
 from skerry.training.ranks import ALONE, Ranks
 
 DEFAULT_ROOM = {"cpu": 896, "cuda": 8192}
+CPU_LORA_BUDGET = 1024  # with the longest sample inside it, since activations are most of its memory
 STEM_SAVING = {"cpu": 128, "cuda": 4096}  # the tokens that a stem must save, to pay for a forward of its own
 
 
@@ -91,8 +92,7 @@ def token_counts(micro_batches: Iterable[MicroBatch]) -> dict[str, int]:
 
 def default_budget(longest: int, device: str, is_lora: bool) -> int:
     """Above the longest sample, or a long prompt's episodes would run one by one."""
-    # Activations are most of LoRA's memory, and its cuts are cheap: no whole gradient is read and written for each.
-    room = DEFAULT_ROOM[device] // (2 if is_lora and device == "cpu" else 1)
+    room = CPU_LORA_BUDGET - longest if is_lora and device == "cpu" else DEFAULT_ROOM[device]
     return longest + max(room, longest // 2)
 
 
