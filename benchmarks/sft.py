@@ -2,19 +2,20 @@
 
 import argparse
 import contextlib
+import functools
 import json
-import multiprocessing
 import os
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import torch
+import turns
 from workloads import prompts
 
 import skerry
@@ -63,20 +64,35 @@ def run_trl(options: argparse.Namespace, rows: Path) -> Steps:
     return [(end, after - before) for end, before, after in zip(clock.step_ends, seen, seen[1:], strict=False)]
 
 
-def measure(side: Any, options: argparse.Namespace, chats: list[dict[str, Any]]) -> str:
+class Result(NamedTuple):
+    started: float
+    steps: Steps
+    peak_bytes: int
+    products: tuple[float, float] | None  # their seconds and GFLOP/s
+
+
+def measure(side: Any, options: argparse.Namespace, chats: list[dict[str, Any]]) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         rows, started = Path(folder, "rows.jsonl"), time.time()
         rows.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
         with torch.profiler.profile(with_flops=True) if options.profile else contextlib.nullcontext() as profile:
-            (first, _), *_, (last, _) = steps = side(options, rows)
-    rate, peak = sum(tokens for _, tokens in steps[1:]) / (last - first), resource.getrusage(0).ru_maxrss * 1024
-    if not profile:
-        return f"{rate:.0f} | {first - started:.0f} s | {peak / 1e9:.2f}"
+            steps = side(options, rows)
+    return Result(started, steps, resource.getrusage(0).ru_maxrss * 1024, profile and products_in(profile))
+
+
+def products_in(profile: Any) -> tuple[float, float]:
     products = [event for event in profile.key_averages() if event.key in PRODUCTS]
-    seconds = sum(event.self_cpu_time_total for event in products) / 1e6
     counted = [event for event in products if event.flops]
     speed = sum(event.flops for event in counted) / sum(event.self_cpu_time_total for event in counted) / 1e3
-    return f"{rate:.0f} | {seconds / sum(tokens for _, tokens in steps) * rate:.0%} | {speed:.0f}"
+    return sum(event.self_cpu_time_total for event in products) / 1e6, speed
+
+
+def figures(result: Result, clock: Callable[[float], float]) -> str:
+    ends, tokens = [clock(end) for end, _ in result.steps], [count for _, count in result.steps]
+    rate = sum(tokens[1:]) / (ends[-1] - ends[0])
+    if result.products:
+        return f"{rate:.1f} | {result.products[0] / sum(tokens) * rate:.0%} | {result.products[1]:.0f}"
+    return f"{rate:.1f} | {ends[0] - clock(result.started):.0f} s | {result.peak_bytes / 1e9:.2f}"
 
 
 def best_rate(precision: str) -> float:
@@ -94,8 +110,7 @@ def main() -> None:
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K: its hub id, or a folder with train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workload", choices=["math", "fewshot"], default="math")
-    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
-    parser.add_argument("--rounds", type=int, default=3, help="the sides take turns, since a machine's speed drifts")
+    parser.add_argument("--steps", type=int, default=8, help="the first is not timed")
     parser.add_argument(
         "--trl-length", type=int, help="tokens in TRL's packed rows; by default the fewest that cut none"
     )
@@ -114,9 +129,14 @@ def main() -> None:
     print(f"{options.model}, {options.precision}, one large product: {best_rate(options.precision):.0f} GFLOP/s\n")
     columns = "Time in matrix products | Their GFLOP/s" if options.profile else "To first step | Peak GB"
     print(f"| Side | Chat tokens a second | {columns} |\n|---|---|---|---|", flush=True)
-    for name, side in [("Skerry", run_skerry), ("TRL", run_trl)] * options.rounds:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            print(f"| {name} | {process.submit(measure, side, options, chats).result()} |", flush=True)
+    # TRL's turns are longer, so that both end at about the same time. A profiler would count the pauses.
+    sides = {
+        name: turns.Contender(functools.partial(measure, side, options, chats), None if options.profile else seconds)
+        for name, side, seconds in (("Skerry", run_skerry, 2), ("TRL", run_trl, 4))
+    }
+    turns.run(list(sides.values()))
+    for name, side in sides.items():
+        print(f"| {name} | {figures(side.outcome.result(), side.clock)} |")
 
 
 if __name__ == "__main__":
