@@ -43,7 +43,8 @@ async def serve(syncer: Syncer, config: IslandsConfig, secret: str, stack: Async
 
     app = web.Application(middlewares=[guard], client_max_size=2**24)
     app.add_routes(_routes(syncer))
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    # Each island that is sending has a buffer of up to twice this.
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, read_bufsize=2**14)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     host, _, port = config.listen.rpartition(":")
