@@ -36,6 +36,10 @@ class Contender:
 
 
 def run(contenders: list[Contender]) -> None:
-    while waiting := [contender for contender in contenders if not contender.is_done]:
-        for contender in waiting:
-            contender.take_turn()
+    try:
+        while waiting := [contender for contender in contenders if not contender.is_done]:
+            for contender in waiting:
+                contender.take_turn()
+    finally:
+        for process in multiprocessing.active_children():
+            process.kill()  # a stopped one would not notice an interrupt

@@ -20,7 +20,7 @@ from reference import (
     weigh,
 )
 
-from skerry.models import block_attention, head, kernels, proofs, tree_attention
+from skerry.models import head, kernels, proofs, tree_attention
 from skerry.training.packing import STEM_SAVING, pack
 
 cached_trainer = functools.cache(reference.trainer)
@@ -48,13 +48,10 @@ def test_g5_values_and_gradients_equal_the_models_own_forward(family, budget, mo
     longest=st.sampled_from([1, 4, 12, 80]),
     budget=st.integers(1, 600),
     stem_saving=st.sampled_from([1, 20, 10**6]),
-    attention=st.sampled_from([{"MOST_SCORES": -1}, {"KEPT_WEIGHTS": 0}, {"KEPT_WEIGHTS": 10**9}]),
 )
-def test_the_gradient_is_the_padded_one_for_any_tree_and_budget(
-    model_of, family, seed, longest, budget, stem_saving, attention
-):
+def test_the_gradient_is_the_padded_one_for_any_tree_and_budget(model_of, family, seed, longest, budget, stem_saving):
     groups = random_groups(seed, longest=longest)
-    with mock.patch.dict(STEM_SAVING, cpu=stem_saving), mock.patch.multiple(block_attention, **attention):
+    with mock.patch.dict(STEM_SAVING, cpu=stem_saving):
         actual = packed_gradient(cached_trainer(model_of(family)), groups, budget)
     assert_same(actual, padded_gradient(model_of(family), groups))
 
@@ -77,7 +74,6 @@ def test_long_prompts_are_computed_once_however_many_micro_batches_they_span(alg
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
 @pytest.mark.parametrize("fused", [True, False], ids=["cpu kernel", "the plain kernel"])
 def test_small_tiles_and_head_chunks_change_nothing(family, fused, model_of, monkeypatch):
-    monkeypatch.setattr(block_attention, "MOST_SCORES", -1)
     monkeypatch.setattr(tree_attention, "CALL_COST", 0)
     monkeypatch.setattr(tree_attention, "MASKED_QUERIES", 7)
     monkeypatch.setattr(tree_attention, "MASKED_KEYS", 5)

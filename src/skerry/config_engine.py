@@ -13,7 +13,7 @@ STARTED_ONLY = ("replicas", "gpus", "python", "args")
 class TrainerConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
     """Distinct tokens in one forward. It changes memory, never the result. By default the longest sample plus
-    896 on a CPU (with LoRA, 1024 in all) or 8192 on a GPU, and at least 1.5 times that sample."""
+    704 on a CPU (with LoRA, 768 in all) or 8192 on a GPU, and at least 1.5 times that sample."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory, about a third more time."""
     freeze_router: bool = False

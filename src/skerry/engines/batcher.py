@@ -13,7 +13,7 @@ from skerry.config_engine import EngineConfig
 from skerry.engines.own_runner import OwnRunner
 from skerry.engines.protocol import Request, finish_of
 from skerry.engines.sampling import Generation, sample
-from skerry.engines.shared_runner import SharedRunner, key_dtype
+from skerry.engines.shared_runner import SharedRunner
 from skerry.errors import if_out_of_memory
 from skerry.models.loading import ModelSpec
 from skerry.models.policy import Policy
@@ -92,15 +92,15 @@ class Batcher:
         return key
 
 
-def cache_bytes_a_token(config: Any, device: torch.device, dtype: torch.dtype) -> int:
+def cache_bytes_a_token(config: Any, dtype: torch.dtype) -> int:
     heads = getattr(config, "num_attention_heads", 1)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
-    return config.num_hidden_layers * key_heads * head_dim * (key_dtype(device, dtype).itemsize + dtype.itemsize)
+    return config.num_hidden_layers * key_heads * head_dim * 2 * dtype.itemsize
 
 
 def _default_capacity(policy: Policy) -> int:
-    token_bytes = cache_bytes_a_token(policy.model.config.get_text_config(), policy.device, policy.dtype)
+    token_bytes = cache_bytes_a_token(policy.model.config.get_text_config(), policy.dtype)
     if policy.device.type == "cpu":
         budget = CPU_CACHE_BYTES
     else:

@@ -155,10 +155,10 @@ class _Step:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if self._layer == len(self._pools):
-            self._pools.append(Pool(key[:0].to(key_dtype(key.device, self._policy.dtype)), value[:0]))
+            self._pools.append(Pool(key[:0], value[:0]))
         if len((pool := self._pools[self._layer]).keys) < self._slots:
             pool = self._pools[self._layer] = Pool(*(_grown(part, self._slots) for part in pool))
-        pool.keys.index_copy_(0, self._written, key.to(pool.keys.dtype))
+        pool.keys.index_copy_(0, self._written, key)
         pool.values.index_copy_(0, self._written, value)
         self._layer += 1
         outputs, split = [], 0
@@ -184,11 +184,6 @@ def _paged_attention(device: torch.device) -> Any:
     except Exception as error:
         warnings.warn(f"Decoding will be slow, because Triton does not run: {first_line(error)}", stacklevel=1)
         return None
-
-
-def key_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """A CPU's sparse products take only fp32."""
-    return torch.float32 if device.type == "cpu" else dtype
 
 
 def _grown(tensor: Tensor, rows: int) -> Tensor:

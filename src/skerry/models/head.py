@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from skerry.models import compiled
 from skerry.models.attention import compute_dtype
 from skerry.models.projections import add_product_
 
@@ -68,6 +69,11 @@ def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[_Chunk]
     return (_Chunk(slice(start, min(start + width, len(weight))), targets) for start in range(0, len(weight), width))
 
 
+def _odds_(logits: Tensor, peak: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
+    odds = logits.sub_(peak[:, None]).clamp_(min=floor).exp()
+    return odds, odds.sum(-1), logits.mul_(odds).sum(-1)
+
+
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -81,15 +87,14 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
     ) -> tuple[Tensor, Tensor]:
         chosen = hidden.new_zeros(len(rows), dtype=torch.float32)
-        logsumexps, means, ctx.kept = [], [], {}
+        logsumexps, means, ctx.kept, loops = [], [], {}, compiled.loops("row", hidden)
         for chunk in _chunks(hidden, weight, targets):
             logits = transform.apply_(chunk.raw(hidden, weight, bias), temperature)
             chosen = torch.where(chunk.inside, logits[rows, chunk.columns], chosen)
             peak = logits.amax(-1)
-            odds = logits.sub_(peak[:, None]).clamp_(min=LOG_PROB_FLOOR).exp()
-            total = odds.sum(-1)
+            odds, total, moment = (loops.odds_ if loops else _odds_)(logits, peak, LOG_PROB_FLOOR)
             logsumexps.append(peak + total.log())
-            means.append(peak + logits.mul_(odds).sum(-1) / total)
+            means.append(peak + moment / total)
             # A frozen head means LoRA, which is chosen to save memory.
             if ctx.needs_input_grad[1] and transform.cap is None and chunk.ids.stop * len(hidden) <= KEPT_LOGITS:
                 ctx.kept[chunk.ids.start] = odds.to(hidden.dtype), peak

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skerry.models import compiled
 from skerry.models.attention import Attention, run_attention, window_of
 from skerry.models.kernels import Scoring
 from skerry.models.projections import Projection
@@ -48,7 +49,8 @@ class FastLayer:
         if hasattr(attention, "q_norm"):
             query, key = self._norm(query, attention.q_norm.weight), self._norm(key, attention.k_norm.weight)
         cos, sin = (part.transpose(0, 1) for part in position_embeddings)
-        query, key = _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
+        rotate = _Rotate.apply if torch.is_grad_enabled() else _rotate
+        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
         mixed = run_attention(skerry_attention, query, key, value, self._scoring)
         if self._is_last and (rows := getattr(skerry_attention, "wanted", None)) is not None:
             # No later layer attends to the other tokens, and the head does not read them.
@@ -62,48 +64,22 @@ class FastLayer:
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         epsilon = self._layer.input_layernorm.variance_epsilon
-        if x.is_cpu and len(x) > FEW_ROWS:
-            return _Norm.apply(x.float(), weight, epsilon)
+        if len(x) > FEW_ROWS and (loops := compiled.loops("row", x)):
+            return loops.Norm.apply(x.float().flatten(0, -2).contiguous(), weight, epsilon).view(x.shape)
         return nn.functional.rms_norm(x.float(), weight.shape, weight, epsilon)
 
 
-class _Norm(torch.autograd.Function):
-    """RMS norm. On a CPU, torch's own is a chain of a dozen passes over the tensor."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return torch.mul(x, scale, out=_passing(x)).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, scale = ctx.saved_tensors
-        # Layer norm has one kernel for this. Given a mean of 0, it differs only in centring the result.
-        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, ctx.needs_input_grad[1], False)
-        )
-        return grad_x.add_((grad @ weight)[..., None] * scale / len(weight)), grad_weight, None
-
-
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        return nn.functional.silu(gate) * up
-    if gate.is_cpu and len(gate) > FEW_ROWS:
-        return torch.ops.aten.silu.out(gate, out=_passing(gate)).mul_(up)
-    return nn.functional.silu(gate).mul_(up)
+    if len(gate) > FEW_ROWS and (loops := compiled.loops("row", gate)):
+        return loops.Gated.apply(gate, up)
+    return nn.functional.silu(gate) * up if torch.is_grad_enabled() else nn.functional.silu(gate).mul_(up)
 
 
 def _added(x: Tensor, change: Tensor) -> Tensor:
     return change.add_(x) if change.dtype == x.dtype else x + change
 
 
-def _passing(like: Tensor) -> Tensor:
-    """Room for a result that is soon freed. Without the spare row, glibc could not fit an aligned twin in its hole."""
-    return like.new_empty(len(like) + 1, *like.shape[1:])[1:]
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
     half = x.shape[-1] // 2
     rotated, sin = x * cos, sin[..., :half]
     rotated[..., :half].addcmul_(x[..., half:], sin, value=-direction)
@@ -117,7 +93,7 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin, 1)
+        return _rotate(x, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skerry.models import lora
+from skerry.models import compiled, lora
 from skerry.models.attention import compute_dtype
 
 Prepare = Callable[..., Tensor]
+STREAMED_ROWS = 192  # with more, reading the weights takes little of a product's time
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -85,6 +86,9 @@ class FusedProjection(Projection):
         self._dtype = weight.dtype
         self.packs = weight.is_cpu and torch.backends.mkldnn.is_available()
         self.packs = self.packs and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        # It was written for AVX2, where it takes two thirds of oneDNN's time and needs no packing.
+        streams = self.packs and weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        self._loops = compiled.loops("decode", weight) if streams else None
         self._fused: list[tuple[Tensor, Tensor | None]] = []  # weight and bias, in pieces
 
     def forget(self) -> None:
@@ -94,7 +98,11 @@ class FusedProjection(Projection):
     def linear(self, x: Tensor) -> Tensor:
         self._fused = self._fused or self._fuse()
         x = x.to(self._dtype)
-        if not self.packs:
+        if self._loops and x.shape[:-1].numel() <= STREAMED_ROWS:
+            weight, bias = self._fused[0]
+            y = self._loops.linear(x.flatten(0, -2), weight).view(*x.shape[:-1], len(weight))
+            return y if bias is None else y.add_(bias)
+        if self._loops or not self.packs:
             return nn.functional.linear(x, *self._fused[0])
         parts = [torch.ops.mkldnn._linear_pointwise(x, *piece, "none", [], "") for piece in self._fused]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
@@ -106,6 +114,8 @@ class FusedProjection(Projection):
         weights = [self._merged(linear) for linear in self.linears]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         bias = None if self.linears[0].bias is None else torch.cat([linear.bias for linear in self.linears])
+        if self._loops:
+            return [(weight.contiguous(), bias)]
         if self.packs:
             # oneDNN's blocked layout: with few rows it is up to twice as fast as a plain product.
             pack, rows = torch.ops.mkldnn._reorder_linear_weight, self._piece_rows or len(weight)

@@ -4,6 +4,7 @@ In depth-first order, the queries that see a run of keys are one contiguous rang
 few dense tiles, merged by their log-sum-exps. No key is copied and no full mask is built.
 """
 
+import sys
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skerry.models import block_attention, flash_attention, kernels
+from skerry.models import compiled, flash_attention, kernels
 from skerry.models.forest import Forest
 from skerry.models.kernels import Scoring
 
@@ -41,7 +42,6 @@ class TreeAttention:
         # Key j is seen by queries first[j]:end[j].
         self._first, self._end = queries_before[:-1], queries_before[forest.subtree_ends()]
         self._tiles: dict[tuple[int | None, bool], list[Tile]] = {}
-        self._blocks: dict[tuple[int | None, int], block_attention.Plan] = {}
         self._calls: dict[int | None, list[flash_attention.Call]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -51,11 +51,9 @@ class TreeAttention:
                 self._calls[window] = flash_attention.plan(self._forest, self._queries_before, window, query.device)
             return flash_attention.FlashAttention.apply(query, key, value, scoring, self._calls[window])
         kind = (scoring.window, kernels.is_fused(query, value, scoring))
-        if kind[1] and block_attention.pays(self.positions, len(key)):
-            if (shape := (scoring.window, key.shape[1])) not in self._blocks:
-                layout = (self._first, self._end, self.positions, self._key_positions)
-                self._blocks[shape] = block_attention.plan(*layout, *shape)
-            return block_attention.BlockAttention.apply(query, key, value, scoring.scale, self._blocks[shape])
+        if kind[1] and (loops := compiled.loops("tree", query)) and loops.fits(query):
+            layout = loops.Layout(self._first, self._end, self._key_positions, self.positions, kind[0] or sys.maxsize)
+            return loops.Attention.apply(query, key, value, scoring.scale, layout)
         if kind not in self._tiles:
             self._tiles[kind] = [tile for run in self._runs() for tile in self._cover(*run, *kind, query)]
         return _TiledAttention.apply(query, key, value, scoring, self._tiles[kind])

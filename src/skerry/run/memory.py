@@ -45,7 +45,7 @@ def estimate(config: Config, spec: loading.ModelSpec, prompt_tokens: int) -> dic
         4 * 2**26, 4 * tokens * text.vocab_size
     )
     cache = min(filter(None, [distinct * (rollout.max_staleness + 1), config.engine.cache_tokens]))
-    engine = width * size + cache * cache_bytes_a_token(text, device, loading.DTYPES[spec.precision])
+    engine = width * size + cache * cache_bytes_a_token(text, loading.DTYPES[spec.precision])
     parts = {
         "weights and optimizer": 0 if config.trainer.offload and device.type != "cpu" else policy // ranks,
         "other models": companions // ranks,

@@ -20,10 +20,15 @@ def tune_memory() -> None:
     _glibc("mallopt", M_MXFAST, 0)
 
 
+def trim() -> None:
+    """Give freed memory back, before a block that is too large for its holes comes on top of it."""
+    _glibc("malloc_trim", 0)
+
+
 @contextlib.contextmanager
 def outside_the_heap() -> Iterator[None]:
     """For loading a model. Its passing copies would leave holes in the heap that no later block fits."""
-    _glibc("malloc_trim", 0)
+    trim()
     _glibc("mallopt", M_MMAP_THRESHOLD, 2**17)
     try:
         yield

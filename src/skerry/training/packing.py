@@ -18,8 +18,8 @@ from skerry.models.stems import Stem
 from skerry.records import Episode
 from skerry.training.ranks import ALONE, Ranks
 
-DEFAULT_ROOM = {"cpu": 896, "cuda": 8192}
-CPU_LORA_BUDGET = 1024  # with the longest sample inside it, since activations are most of its memory
+DEFAULT_ROOM = {"cpu": 704, "cuda": 8192}
+CPU_LORA_BUDGET = 768  # with the longest sample inside it, since activations are most of its memory
 STEM_SAVING = {"cpu": 128, "cuda": 4096}  # the tokens that a stem must save, to pay for a forward of its own
 
 

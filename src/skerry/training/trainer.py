@@ -19,6 +19,7 @@ from skerry.algorithms.estimators import Floats
 from skerry.config import OptimizerConfig, TrainerConfig
 from skerry.errors import RunError, if_out_of_memory
 from skerry.models.policy import Packed, Policy, Scores
+from skerry.runtime import allocator
 from skerry.training.anchor import Anchor
 from skerry.training.export import Chat
 from skerry.training.models import Models, Specs
@@ -116,6 +117,7 @@ class Trainer:
         self.models.save(folder, chat)
 
     def save(self, folder: Path, chat: Chat) -> None:
+        allocator.trim()
         self.save_policy(folder, chat)
         self._transfer(distributed_checkpoint.save, folder)
 
