@@ -1,7 +1,8 @@
-"""Times Skerry and TRL on the same jobs, one after the other, and prints a table. Run nothing else meanwhile."""
+"""Times Skerry and TRL on the same jobs, taking turns, and prints a table. Run nothing else meanwhile."""
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import statistics
@@ -15,13 +16,15 @@ from typing import NamedTuple
 
 import psutil
 import torch
+import turns
 from workloads import MAX_NEW_TOKENS, Job, prompts
 
 from skerry.config_data import Source
 from skerry.data import sources
 from skerry.models.loading import choose_precision, load_tokenizer
 
-SIDES = ("skerry", "skerry-lora", "skerry-async", "trl-vllm", "trl", "engine", "vllm")
+# The seconds in a turn. A slower side gets more, so that the timed steps of all fall in about the same minutes.
+SIDES = {"skerry": 2, "skerry-lora": 2, "skerry-async": 2, "trl-vllm": 6, "trl": 6, "engine": 1, "vllm": 3}
 PEERS = ("trl-vllm", "trl", "vllm")
 QUIET_AND_LOCAL = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -36,9 +39,8 @@ QUIET_AND_LOCAL = {
 
 
 class Timing(NamedTuple):
-    first_step: float  # from the command's start
-    steps: list[float]  # the later ones
-    tokens: float  # sampled in each of those, on average
+    moments: list[float]  # the command's start, and each step's end
+    tokens: float  # sampled in each step but the first, on average
     peak_bytes: int
     dropped: float  # the share of sampled tokens
 
@@ -58,16 +60,9 @@ def measure(python: str, script: str, job: Job) -> Timing:
     if ended[1]:
         sys.exit(f"{script} failed:\n{(folder / 'log').read_text()[-4000:]}")
     result = json.loads((folder / "result.json").read_text())
-    ends = result["step_ends"]
     # The kernel's own high-water mark for the main process, which sampling would miss.
     peak = result.get("gpu_bytes", ended[2].ru_maxrss * 1024 + children_peak)
-    return Timing(
-        ends[0] - started,
-        [b - a for a, b in pairwise(ends)],
-        statistics.fmean(result["step_tokens"][1:]),
-        peak,
-        result["dropped"],
-    )
+    return Timing([started, *result["step_ends"]], statistics.fmean(result["step_tokens"][1:]), peak, result["dropped"])
 
 
 def run_side(side: str, workload: str, chats: list[list[dict[str, str]]], options: argparse.Namespace) -> Timing:
@@ -119,14 +114,24 @@ def main() -> None:
     print(f"| {columns} | To first step | To last | Peak GB | Tokens dropped |\n" + "|---" * 10 + "|")
     for workload in options.workloads:
         chats, first = prompts(workload, rows, tokenizer, options.groups * options.steps), None
-        for side in options.sides:
-            timing = run_side(side, workload, chats, options)
-            seconds = statistics.fmean(timing.steps)
+        # An environment's delays would pass during a pause, and a GPU's steps are too short to be cut.
+        is_paused = workload != "agent" and options.device == "cpu"
+        sides = [
+            turns.Contender(
+                functools.partial(run_side, side, workload, chats, options), SIDES[side] if is_paused else None
+            )
+            for side in options.sides
+        ]
+        turns.run(sides)
+        for side, contender in zip(options.sides, sides, strict=True):
+            timing = contender.outcome.result()
+            first_step, *steps = (b - a for a, b in pairwise(map(contender.clock, timing.moments)))
+            seconds = statistics.fmean(steps)
             first = first or seconds
             print(
-                f"| `{workload}` | {side} | {seconds:.1f} ({min(timing.steps):.1f}-{max(timing.steps):.1f}) "
+                f"| `{workload}` | {side} | {seconds:.1f} ({min(steps):.1f}-{max(steps):.1f}) "
                 f"| {seconds / first:.2f} | {timing.tokens:.0f} | {timing.tokens / seconds:.0f} "
-                f"| {timing.first_step:.0f} s | {timing.first_step + sum(timing.steps):.0f} s "
+                f"| {first_step:.0f} s | {first_step + sum(steps):.0f} s "
                 f"| {timing.peak_bytes / 1e9:.2f} | {timing.dropped:.1%} |",
                 flush=True,
             )

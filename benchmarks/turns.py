@@ -1,5 +1,6 @@
 """Jobs that take turns on the machine, a moment at a time, so that a drift in its speed hits all alike."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -8,30 +9,37 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
 
+import psutil
+
 
 class Contender:
-    """`job` runs in a process of its own, which is stopped except in its turns of `seconds`."""
+    """`job` runs in a process of its own, which with its children is stopped except in its turns of `seconds`."""
 
     def __init__(self, job: Callable[[], Any], seconds: float | None) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._pid, self._seconds = self._pool.submit(os.getpid).result(), seconds
         self._turns: list[tuple[float, float]] = []
         self.is_done = False
-        os.kill(self._pid, signal.SIGSTOP)
+        self.send(signal.SIGSTOP)
         self.outcome = self._pool.submit(job)
 
     def clock(self, moment: float) -> float:
         """The seconds that it had run by then."""
         return sum(min(end, moment) - start for start, end in self._turns if start < moment)
 
+    def send(self, number: signal.Signals) -> None:
+        for process in [psutil.Process(self._pid), *psutil.Process(self._pid).children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     def take_turn(self) -> None:
         started = time.time()
-        os.kill(self._pid, signal.SIGCONT)
+        self.send(signal.SIGCONT)
         self.is_done = bool(wait([self.outcome], self._seconds).done)
         if self.is_done:
             self._pool.shutdown()
         else:
-            os.kill(self._pid, signal.SIGSTOP)
+            self.send(signal.SIGSTOP)
         self._turns.append((started, time.time()))
 
 
@@ -41,5 +49,6 @@ def run(contenders: list[Contender]) -> None:
             for contender in waiting:
                 contender.take_turn()
     finally:
-        for process in multiprocessing.active_children():
-            process.kill()  # a stopped one would not notice an interrupt
+        for contender in contenders:
+            if not contender.is_done:
+                contender.send(signal.SIGKILL)  # a stopped one would not notice an interrupt
