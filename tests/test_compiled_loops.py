@@ -154,13 +154,13 @@ def test_the_gradient_is_the_padded_one(wide_model_of, family, seed, longest, bu
     family=st.sampled_from(["llama", "qwen2", "gemma3"]),
     seed=st.integers(0, 10**6),
     prefill_tokens=st.integers(1, 60),
-    streamed_rows=st.sampled_from([4, 192]),
+    streamed=st.sampled_from([{"STREAMED_ROWS": 4}, {"STREAMED_ALONE": 1}, {"STREAMED_ALONE": 512}]),
     worth_sharing=st.sampled_from([1, 256]),
 )
-def test_sampled_logprobs_are_the_models_own(wide_model_of, family, seed, prefill_tokens, streamed_rows, worth_sharing):
+def test_sampled_logprobs_are_the_models_own(wide_model_of, family, seed, prefill_tokens, streamed, worth_sharing):
     with (
         mock.patch.object(decode_attention, "WORTH_SHARING", worth_sharing),
-        mock.patch("skerry.models.projections.STREAMED_ROWS", streamed_rows),
+        mock.patch.multiple("skerry.models.projections", **streamed),
     ):
         core = batcher(wide_model_of(family), prefill_tokens=prefill_tokens)
         assert core.describe()[1] is None

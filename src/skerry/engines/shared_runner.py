@@ -14,6 +14,7 @@ from skerry.engines.graphs import DecodeGraph
 from skerry.engines.prefix_cache import PrefixCache
 from skerry.engines.sampling import Generation
 from skerry.errors import first_line
+from skerry.models.blocks import recurring
 from skerry.models.forest import Forest, Ints, tree_order
 from skerry.models.kernels import Scoring
 from skerry.models.policy import Policy
@@ -33,11 +34,11 @@ class SharedRunner:
     def clear(self) -> None:
         self._cache = PrefixCache(self._capacity)
         self._paths: dict[Generation, array[int]] = {}  # oldest first
-        self._pools: list[Pool] = []  # one a layer; they grow with use, so an idle cache takes no memory
+        # One a layer. An idle cache takes no memory. They come back at their last size, since each growth costs
+        # a copy and a new graph, and leaves holes in a CPU's heap.
+        self._pools: list[Pool] = []
         if self._graph:
-            self._graph.forget()  # and they come back at their last size, since each growth costs a new graph
-        else:
-            self._slots = 0
+            self._graph.forget()
 
     def release(self, generation: Generation) -> None:
         if generation in self._paths:
@@ -48,7 +49,7 @@ class SharedRunner:
         token_of, prefilling = self._schedule(generations)
         ready = [generation for generation, path in self._paths.items() if len(path) == len(generation.tokens)]
         if self._cache.extent > self._slots:
-            # On a CPU growing is cheap, and spare slots raise the run's peak memory.
+            # On a CPU, spare slots raise the run's peak memory.
             self._slots = min(self._capacity, int(self._cache.extent * (2 if self._graph else 1.2)))
             if self._graph:
                 self._graph.forget()
@@ -187,6 +188,6 @@ def _paged_attention(device: torch.device) -> Any:
 
 
 def _grown(tensor: Tensor, rows: int) -> Tensor:
-    larger = tensor.new_empty(rows, *tensor.shape[1:])
+    larger = recurring(tensor, (rows, *tensor.shape[1:]))
     larger[: len(tensor)] = tensor
     return larger

@@ -15,11 +15,13 @@ LINE = 64  # bytes in a cache line
 KEYS_AHEAD = 8
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """For few rows. Libraries read a weight from memory and then compute with it; this does both at once."""
-    output, share = x.new_empty(len(x), len(weight)), 4 * -(-len(weight) // (12 * torch.get_num_threads()))
-    _linear(-(-len(weight) // share), share, x.contiguous(), weight, output)
-    return output
+    count, rows = weight.shape[0], x.numpy().reshape(-1, x.shape[-1])
+    output, share = np.empty((len(rows), count), np.float32), 4 * -(-count // (12 * torch.get_num_threads()))
+    _linear(-(-count // share), share, np.ascontiguousarray(rows), weight, output)
+    product = torch.from_numpy(output.reshape(*x.shape[:-1], count))
+    return product if bias is None else product.add_(bias)
 
 
 @kernel

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from skerry.models import compiled, lora
 from skerry.models.attention import compute_dtype
+from skerry.models.blocks import recurring
 
 Prepare = Callable[..., Tensor]
 STREAMED_ROWS = 192  # with more, reading the weights takes little of a product's time
+STREAMED_ALONE = 512  # outputs. Fusing layers that have this many would cost a copy and gain nothing
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -86,9 +88,10 @@ class FusedProjection(Projection):
         self._dtype = weight.dtype
         self.packs = weight.is_cpu and torch.backends.mkldnn.is_available()
         self.packs = self.packs and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        # It was written for AVX2, where it takes two thirds of oneDNN's time and needs no packing.
+        # The loop is made for AVX2, where it takes two thirds of oneDNN's time and needs no packing.
         streams = self.packs and weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
         self._loops = compiled.loops("decode", weight) if streams else None
+        self._stays_apart = bool(self._loops) and min(self._widths) >= STREAMED_ALONE
         self._fused: list[tuple[Tensor, Tensor | None]] = []  # weight and bias, in pieces
 
     def forget(self) -> None:
@@ -96,26 +99,31 @@ class FusedProjection(Projection):
         self._fused = []
 
     def linear(self, x: Tensor) -> Tensor:
-        self._fused = self._fused or self._fuse()
-        x = x.to(self._dtype)
-        if self._loops and x.shape[:-1].numel() <= STREAMED_ROWS:
-            weight, bias = self._fused[0]
-            y = self._loops.linear(x.flatten(0, -2), weight).view(*x.shape[:-1], len(weight))
-            return y if bias is None else y.add_(bias)
-        if self._loops or not self.packs:
-            return nn.functional.linear(x, *self._fused[0])
-        parts = [torch.ops.mkldnn._linear_pointwise(x, *piece, "none", [], "") for piece in self._fused]
+        parts = self._products(x)
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def __call__(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
-        return self.linear(prepare(*inputs)).split_with_sizes(self._widths, -1)
+        x = prepare(*inputs)
+        return self._products(x) if self._stays_apart else self.linear(x).split_with_sizes(self._widths, -1)
+
+    def _products(self, x: Tensor) -> list[Tensor]:
+        self._fused, x = self._fused or self._fuse(), x.to(self._dtype)
+        if self._loops and x.shape[:-1].numel() <= STREAMED_ROWS:
+            return [self._loops.linear(x, *piece) for piece in self._fused]
+        if self._loops or not self.packs:
+            return [nn.functional.linear(x, *piece) for piece in self._fused]
+        return [torch.ops.mkldnn._linear_pointwise(x, *piece, "none", [], "") for piece in self._fused]
 
     def _fuse(self) -> list[tuple[Tensor, Tensor | None]]:
         weights = [self._merged(linear) for linear in self.linears]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        if self._stays_apart:
+            return [(weight, linear.bias) for weight, linear in zip(weights, self.linears, strict=True)]
+        weight, shape = weights[0], (sum(self._widths), weights[0].shape[1])
+        if len(weights) > 1:
+            weight = torch.cat(weights, out=recurring(weight, shape))
         bias = None if self.linears[0].bias is None else torch.cat([linear.bias for linear in self.linears])
         if self._loops:
-            return [(weight.contiguous(), bias)]
+            return [(weight, bias)]
         if self.packs:
             # oneDNN's blocked layout: with few rows it is up to twice as fast as a plain product.
             pack, rows = torch.ops.mkldnn._reorder_linear_weight, self._piece_rows or len(weight)
@@ -131,4 +139,5 @@ class FusedProjection(Projection):
         if down is None or up is None:
             return linear.weight
         with torch.autocast(down.device.type, enabled=False):
-            return torch.addmm(linear.weight.float(), up.float(), down.float()).to(self._dtype)
+            base = linear.weight.float()
+            return torch.addmm(base, up.float(), down.float(), out=recurring(base, base.shape)).to(self._dtype)
