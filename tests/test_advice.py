@@ -78,7 +78,7 @@ def test_check_shows_a_prompt_a_group_lengths_and_memory_as_plain_text_and_write
     assert output.count("  reward ") == 4
     assert "median 40 tokens, longest 119; the limit with the reply is 46" in output
     assert "1 would be dropped, and 1 leave less" in output
-    assert "Memory: about 0.6 GB" in output
+    assert "Memory: about 0.7 GB" in output
     assert not Path(project["output"]).exists()
 
 

@@ -49,8 +49,7 @@ class SharedRunner:
         token_of, prefilling = self._schedule(generations)
         ready = [generation for generation, path in self._paths.items() if len(path) == len(generation.tokens)]
         if self._cache.extent > self._slots:
-            # On a CPU, spare slots raise the run's peak memory.
-            self._slots = min(self._capacity, int(self._cache.extent * (2 if self._graph else 1.2)))
+            self._slots = min(self._capacity, self._more_slots())
             if self._graph:
                 self._graph.forget()
         step, row_of = _Step(self._policy, self._pools, self._slots), dict[int, int]()
@@ -78,6 +77,12 @@ class SharedRunner:
         step.wanted = columns if prefilling else None
         logits, _ = self._policy.logits(inputs, columns)
         return ready, logits[0].index_select(0, self._policy.tensor(copies))
+
+    def _more_slots(self) -> int:
+        """Twice as many. On a CPU, the last growth goes to a size that will last, since each one strands memory."""
+        extent = self._cache.extent
+        most = extent + sum(generation.most_tokens - len(path) for generation, path in self._paths.items())
+        return 2 * extent if self._graph or most > 4 * extent else int(1.15 * most)
 
     def _decode_all(
         self, ids: Tensor, positions: Tensor, written: Tensor, starts: Tensor, stops: Tensor, slots: Tensor

@@ -10,7 +10,7 @@ from skerry.models import loading, lora
 from skerry.training.packing import default_budget
 from skerry.training.team import torchrun_ranks
 
-PROCESS_BYTES = 6 * 10**8  # Python, torch and transformers
+PROCESS_BYTES = 7 * 10**8  # Python, torch, transformers and Numba
 
 
 def estimate(config: Config, spec: loading.ModelSpec, prompt_tokens: int) -> dict[str, int]:
