@@ -78,6 +78,11 @@ def test_the_gradient_is_that_of_one_process_and_the_export_has_the_update(team,
     assert max(team.held()) < 1.25 * sum(team.held()) / team.count  # four experts do not divide by three
 
 
+def test_a_model_wide_enough_for_the_compiled_loops_is_sharded_too(team, tmp_path):
+    folder = tiny.save(tmp_path, hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    assert_same_step(team, folder, [group(*[(index, [turn([index] * 50, range(40))]) for index in range(3)])])
+
+
 def test_g1_completions_of_1_and_9_tokens_give_the_same_gradient_and_diagnostics(team, model_of):
     algorithm = {"updates_per_step": 2, "kl_loss_coef": 0.1, "clip_ratio": [0.95, 1.05]}
     groups = [group((1, [turn([1, 2], [first])]), (0, [turn([1, 2], range(10, 19))])) for first in (3, 4)]

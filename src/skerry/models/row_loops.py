@@ -30,7 +30,8 @@ class Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        output, scales = _passing(x), x.new_empty(len(x))
+        # A copy, because FSDP could no longer free a weight that NumPy has seen.
+        output, scales, weight = _passing(x), x.new_empty(len(x)), weight.clone()
         _norm(_jobs(x), x, weight, epsilon, output, scales)
         ctx.save_for_backward(x, weight, scales)
         return output
