@@ -55,7 +55,7 @@ class Gathered:
 
 
 class InPlace:
-    """The rows' own blocks, on a CPU: a compiled loop reads the cache where it lies, in a third of a gather's time."""
+    """The rows' own blocks, on a CPU: a compiled loop reads the cache where it lies, with no gather and no padding."""
 
     def __init__(self, paths: list[Ints], loops: Any) -> None:
         self._reads, self._loops = (np.concatenate(paths), np.cumsum([0, *map(len, paths)])), loops
