@@ -17,11 +17,14 @@ from hypothesis import strategies as st
 from reference import packed_gradient, padded_gradient, random_groups
 from test_engine import assert_own_logprobs, batcher, drain, requests, trainer_logprobs
 from test_gradients import assert_same
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from skerry.engines import decode_attention
+from skerry.engines import loop_attention
+from skerry.engines.decode_attention import Pool
 from skerry.models import compiled
 from skerry.models.forest import Forest, tree_order
 from skerry.models.kernels import Scoring
+from skerry.models.layer import _Rotate
 from skerry.models.tree_attention import TreeAttention
 from skerry.training.packing import STEM_SAVING
 
@@ -33,7 +36,6 @@ DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 @pytest.fixture(autouse=True)
 def tiny_models_too_on_several_threads(monkeypatch):
     monkeypatch.setattr(compiled, "LEAST_WIDTH", 1)
-    monkeypatch.setattr("skerry.models.layer.FEW_ROWS", 8)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -65,7 +67,8 @@ def assert_close_both_ways(function, plain, inputs):
 def test_a_streamed_product_is_the_plain_one_for_any_shape(rows, inputs, outputs):
     torch.manual_seed(0)
     x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
-    assert torch.allclose(loops("decode").linear(x, weight).double(), x.double() @ weight.double().T, atol=2e-5)
+    (product,) = loops("decode").linears(x, [(weight.numpy(), None)])
+    assert torch.allclose(product.double(), x.double() @ weight.double().T, atol=2e-5)
 
 
 @settings(max_examples=30)
@@ -74,18 +77,41 @@ def test_norm_and_gate_are_the_plain_ones(rows, width, spread, dtype):
     torch.manual_seed(0)
     x, other, functional = torch.randn(rows, width) * spread, torch.randn(rows, width), torch.nn.functional
     assert_close_both_ways(
-        lambda x, weight: loops("row").Norm.apply(x, weight, 1e-5),
+        lambda x, weight: loops("row").norm(x, weight, 1e-5),
         lambda x, weight: functional.rms_norm(x, [width], weight, 1e-5),
         [x.clone(), other[0].clone()],
     )
-    gated = loops("row").Gated.apply
+    gated = loops("row").gated
     assert_close_both_ways(gated, lambda gate, up: functional.silu(gate) * up, [x.to(dtype), other.to(dtype)])
+
+
+@settings(max_examples=20)
+@given(rows=st.integers(1, 40), half=st.integers(1, 40), dtype=DTYPES)
+def test_rotation_is_that_of_transformers(rows, half, dtype):
+    torch.manual_seed(0)
+    angles = (torch.rand(1, rows, half) * 7).repeat(1, 1, 2)
+    cos, sin = angles.cos(), angles.sin()
+    assert_close_both_ways(
+        lambda query, key: torch.cat(_Rotate.apply(cos, sin, query, key), 1),
+        lambda query, key: torch.cat(apply_rotary_pos_emb(query, key, cos[0], sin[0]), 1),
+        [torch.randn(rows, heads, 2 * half, dtype=dtype) for heads in (3, 1)],
+    )
+
+
+def test_a_frozen_norm_passes_the_same_gradient_on():
+    torch.manual_seed(0)
+    weight, plain = torch.randn(9), torch.nn.functional.rms_norm
+    assert_close_both_ways(
+        lambda x: loops("row").norm(x, weight, 1e-5),
+        lambda x: plain(x, [9], weight.double(), 1e-5),
+        [torch.randn(20, 2, 9)],
+    )
 
 
 def test_bf16_results_are_rounded_as_torch_rounds_them():
     torch.manual_seed(0)
     gate, up = torch.randint(30, 250, (64, 64)).bfloat16(), torch.randn(64, 64).bfloat16()  # silu is exact there
-    assert loops("row").Gated.apply(gate, up).equal(gate * up)
+    assert loops("row").gated(gate, up).equal(gate * up)
 
 
 def test_odds_are_right_to_the_last_bits_and_keep_a_nan():
@@ -132,6 +158,40 @@ def test_tree_attention_is_attention_under_the_mask_of_ancestors(seed, longest, 
         assert_close_both_ways(attention, plain, [torch.randn(shape, dtype=dtype) for shape in shapes])
 
 
+@settings(max_examples=80)
+@given(
+    seed=st.integers(0, 10**6),
+    rows=st.integers(1, 40),
+    heads=st.sampled_from([(9, 3), (8, 1)]),
+    window=st.sampled_from([None, 1, 7, 120]),
+    shared_read=st.sampled_from([-256, 14]),
+    dtype=DTYPES,
+)
+def test_decoding_attends_to_each_rows_own_path(seed, rows, heads, window, shared_read, dtype):
+    """Rows may share nothing, and one may be a prefix of another."""
+    rng, paths = random.Random(seed), [[]]
+    free = rng.sample(range(150 * rows), 150 * rows)
+    for _ in range(rows):
+        stem = rng.choice(paths)
+        stem = stem[: rng.choice([0, len(stem), rng.randint(0, len(stem))])]
+        paths.append(stem + [free.pop() for _ in range(rng.choice([1, 5, 150]))])
+    paths = [np.array(path) for path in paths[1:]]
+    paths = [paths[index] for index in tree_order(paths)]
+    torch.manual_seed(seed)
+    query, pool = torch.randn(rows, heads[0], 16, dtype=dtype), torch.randn(2, 150 * rows, heads[1], 16, dtype=dtype)
+    pool[:, free] = torch.nan
+    with (
+        mock.patch.object(loop_attention, "SHARED_READ", shared_read),
+        mock.patch("skerry.models.kernels.attend", side_effect=AssertionError("the gathers ran")),
+    ):
+        actual = loop_attention.LoopAttention(Forest(paths))(query, Pool(*pool), Scoring(0.3, window))
+    for row, path in enumerate(paths):
+        seen = pool[:, path[-(window or len(path)) :]].transpose(1, 2).double()
+        attend = torch.nn.functional.scaled_dot_product_attention
+        expected = attend(query[row, :, None].double(), *seen, scale=0.3, enable_gqa=True)[:, 0]
+        assert (actual[row] - expected).abs().max() <= (1e-5 if dtype == torch.float32 else 2e-2)
+
+
 @settings(max_examples=40)
 @given(
     family=st.sampled_from(["llama", "qwen2", "qwen3", "gemma3"]),
@@ -154,13 +214,13 @@ def test_the_gradient_is_the_padded_one(wide_model_of, family, seed, longest, bu
     family=st.sampled_from(["llama", "qwen2", "gemma3"]),
     seed=st.integers(0, 10**6),
     prefill_tokens=st.integers(1, 60),
-    streamed=st.sampled_from([{"STREAMED_ROWS": 4}, {"STREAMED_ALONE": 1}, {"STREAMED_ALONE": 512}]),
-    worth_sharing=st.sampled_from([1, 256]),
+    streamed=st.sampled_from([4, 192]),
+    shared_read=st.sampled_from([-256, 14]),
 )
-def test_sampled_logprobs_are_the_models_own(wide_model_of, family, seed, prefill_tokens, streamed, worth_sharing):
+def test_sampled_logprobs_are_the_models_own(wide_model_of, family, seed, prefill_tokens, streamed, shared_read):
     with (
-        mock.patch.object(decode_attention, "WORTH_SHARING", worth_sharing),
-        mock.patch.multiple("skerry.models.projections", **streamed),
+        mock.patch.object(loop_attention, "SHARED_READ", shared_read),
+        mock.patch("skerry.models.frozen_projections.STREAMED_ROWS", streamed),
     ):
         core = batcher(wide_model_of(family), prefill_tokens=prefill_tokens)
         assert core.describe()[1] is None
@@ -183,7 +243,8 @@ def test_bf16_is_as_close_as_the_models_own_autocast_and_its_sampler_close_to_it
 
 def test_a_loop_is_compiled_once_a_machine_and_runs_where_nothing_can_be_kept(tmp_path):
     program = (
-        "import torch, skerry.models.decode_loops as d; print(d.linear(torch.ones(1, 5), torch.ones(1, 5)).item())"
+        "import torch, skerry.models.decode_loops as d; x = torch.ones(1, 5); "
+        "print(d.linears(x, [(x.numpy(), None)])[0].item())"
     )
 
     def output(cache):

@@ -21,8 +21,8 @@ from skerry.engines.sampling import Generation, sample
 from skerry.engines.weights import Weights
 from skerry.errors import RunError
 from skerry.models import kernels
+from skerry.models.frozen_projections import PackedProjection
 from skerry.models.loading import ModelSpec
-from skerry.models.projections import FusedProjection
 from skerry.runtime.hosts import ThreadHost
 
 
@@ -112,7 +112,7 @@ def test_logprobs_are_right_under_any_schedule_and_cache_size(
 def test_a_matrix_packed_in_pieces_gives_the_same_product(bias):
     torch.manual_seed(0)
     linear, x = torch.nn.Linear(16, 100, bias).requires_grad_(False), torch.randn(1, 5, 16)
-    assert torch.allclose(FusedProjection([linear], piece_rows=48).linear(x), linear(x), atol=1e-5)
+    assert torch.allclose(PackedProjection([linear], piece_rows=48).linear(x), linear(x), atol=1e-5)
 
 
 def test_a_seed_gives_the_same_tokens_whatever_runs_beside_it(model_of):

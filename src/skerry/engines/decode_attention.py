@@ -1,17 +1,17 @@
 """Attention of each sequence's last token on its cached keys. A common prefix is read once for all who share it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from skerry.models import compiled, kernels
-from skerry.models.forest import Forest, Ints
+from skerry.models import kernels
+from skerry.models.forest import Forest
 from skerry.models.kernels import Scoring
 
 CALL_COST = 1024  # a kernel call costs about as much as reading this many keys
@@ -54,15 +54,17 @@ class Gathered:
         return output.transpose(1, 2).flatten(0, 2), logsumexp.transpose(1, 2).flatten()
 
 
-class InPlace:
-    """The rows' own blocks, on a CPU: a compiled loop reads the cache where it lies, with no gather and no padding."""
-
-    def __init__(self, paths: list[Ints], loops: Any) -> None:
-        self._reads, self._loops = (np.concatenate(paths), np.cumsum([0, *map(len, paths)])), loops
-
-    def attend(self, query: Tensor, pool: Pool, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        output, logsumexp = self._loops.attend(query * scoring.scale, *pool, *self._reads)
-        return output.flatten(0, 1), logsumexp.flatten()
+def cut(forest: Forest, pays: Callable[[int, int], bool]) -> tuple[list[Block], list[Block]]:
+    """The shared blocks, depth first, and each row's own. `pays(rows, keys)` says whether to share one."""
+    lengths, shared = [len(path) for path in forest.sequences], []
+    covered, levels = np.zeros_like(lengths), np.ones_like(lengths)
+    for first, end, _, stop in forest.segments():
+        stop = min(stop, lengths[first] - 1)  # every row keeps a block of its own
+        if end - first > 1 and stop > covered[first] and pays(end - first, stop - covered[first]):
+            shared.append(Block(levels[first], first, end, covered[first], stop))
+            covered[first:end] = stop
+            levels[first:end] += 1
+    return shared, [Block(0, row, row + 1, covered[row], length) for row, length in enumerate(lengths)]
 
 
 class DecodeAttention:
@@ -71,16 +73,15 @@ class DecodeAttention:
     def __init__(self, forest: Forest) -> None:
         self._paths = forest.sequences
         self._lengths = np.array([len(path) for path in self._paths])
-        self._blocks = sorted(self._cut(forest))
-        self._plans: dict[tuple[object, ...], tuple[list[Gathered | InPlace], Tensor]] = {}
+        shared, own = cut(forest, lambda rows, keys: (rows - 1) * keys >= WORTH_SHARING)
+        self._blocks = own + sorted(shared)
+        self._plans: dict[tuple[object, ...], tuple[list[Gathered], Tensor]] = {}
 
     def __call__(self, query: Tensor, pool: Pool, scoring: Scoring) -> Tensor:
         """`query` is [rows, heads, dim]."""
-        (count, heads, _), is_fused = query.shape, kernels.is_fused(query, pool.values, scoring)
-        kind = (scoring.window, query.shape, pool.keys.shape, is_fused)
+        (count, heads, _), kind = query.shape, (scoring.window, query.shape, pool.keys.shape)
         if kind not in self._plans:
-            loops = is_fused and compiled.loops("decode", query)
-            self._plans[kind] = self._plan(scoring.window, heads, pool, loops)
+            self._plans[kind] = self._plan(scoring.window, heads, pool)
         batches, sources = self._plans[kind]
         parts = [batch.attend(query.float(), pool, scoring) for batch in batches]
         outputs = parts[0][0] if len(parts) == 1 else torch.cat([output for output, _ in parts])
@@ -93,30 +94,15 @@ class DecodeAttention:
             outputs = torch.embedding(outputs, sources)
         return outputs.view(count, heads, -1).to(pool.values.dtype)
 
-    def _cut(self, forest: Forest) -> Iterator[Block]:
-        covered, levels = np.zeros_like(self._lengths), np.ones_like(self._lengths)
-        for first, end, _, stop in forest.segments():
-            stop = min(stop, self._lengths[first] - 1)  # every row keeps a block of its own
-            if (end - first - 1) * (stop - covered[first]) >= WORTH_SHARING:
-                yield Block(levels[first], first, end, covered[first], stop)
-                covered[first:end] = stop
-                levels[first:end] += 1
-        for row, length in enumerate(self._lengths):
-            yield Block(0, row, row + 1, covered[row], length)
-
-    def _plan(self, window: int | None, heads: int, pool: Pool, loops: Any) -> tuple[list[Gathered | InPlace], Tensor]:
+    def _plan(self, window: int | None, heads: int, pool: Pool) -> tuple[list[Gathered], Tensor]:
         """The batches, and [rows * heads, levels] of where each head's results lie among theirs (-1 for none)."""
         key_heads = pool.keys.shape[1]
         group, tensor = heads // key_heads, functools.partial(torch.as_tensor, device=pool.keys.device)
         folded_heads = np.arange(heads).reshape(key_heads, group).T
         sources = np.full((len(self._paths) * heads, self._blocks[-1].level + 1), -1)
-        batches, done, left = list[Gathered | InPlace](), 0, self._blocks
+        batches, done, left = list[Gathered](), 0, self._blocks
         if window is not None:
             left = [b._replace(start=max(b.start, self._lengths[b.first : b.end].min() - window)) for b in left]
-        if loops:
-            own, left, done = left[: len(self._paths)], left[len(self._paths) :], len(sources)
-            batches.append(InPlace([self._paths[b.first][b.start : b.stop] for b in own], loops))
-            sources[:, 0] = np.arange(done)
         for blocks in _similar(left):
             level, first, end, start, stop = (np.array(column)[:, None] for column in zip(*blocks, strict=True))
             rows, positions = first + np.arange((end - first).max()), start + np.arange((stop - start).max())

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skerry.engines.decode_attention import DecodeAttention, Pool
+from skerry.engines.decode_attention import Pool
 from skerry.engines.graphs import DecodeGraph
+from skerry.engines.loop_attention import LoopAttention
 from skerry.engines.prefix_cache import PrefixCache
 from skerry.engines.sampling import Generation
 from skerry.errors import first_line
@@ -73,10 +74,11 @@ class SharedRunner:
         )
         wanted = np.array([row_of[self._paths[generation][-1]] for generation in ready], np.int64)
         rows, copies = np.unique(wanted, return_inverse=True)
-        columns = self._policy.tensor(rows)
+        are_distinct = len(rows) == len(wanted)
+        columns = self._policy.tensor(wanted if are_distinct else rows)
         step.wanted = columns if prefilling else None
         logits, _ = self._policy.logits(inputs, columns)
-        return ready, logits[0].index_select(0, self._policy.tensor(copies))
+        return ready, logits[0] if are_distinct else logits[0].index_select(0, self._policy.tensor(copies))
 
     def _more_slots(self) -> int:
         """Twice as many. On a CPU, the last growth goes to a size that will last, since each one strands memory."""
@@ -150,7 +152,7 @@ class _Step:
                 *map(self._policy.tensor, (np.concatenate(paths), lengths.cumsum() - lengths, lengths.cumsum()))
             )
         else:
-            self._decode = DecodeAttention(forest)
+            self._decode = LoopAttention(forest)
         return self._add_rows(np.array([path[-1] for path in paths]), lengths - 1)
 
     def _add_rows(self, slots: Ints, positions: Ints) -> dict[int, int]:
@@ -162,18 +164,17 @@ class _Step:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if self._layer == len(self._pools):
             self._pools.append(Pool(key[:0], value[:0]))
-        if len((pool := self._pools[self._layer]).keys) < self._slots:
+        if (pool := self._pools[self._layer]).keys.shape[0] < self._slots:
             pool = self._pools[self._layer] = Pool(*(_grown(part, self._slots) for part in pool))
         pool.keys.index_copy_(0, self._written, key)
         pool.values.index_copy_(0, self._written, value)
         self._layer += 1
-        outputs, split = [], 0
-        if self._prefill is not None:
-            cached, split = [part.index_select(0, self._prefill_reads) for part in pool], len(self._prefill.positions)
-            outputs.append(self._prefill(query[:split], cached[0], cached[1], scoring))
-        if self._decode is not None:
-            outputs.append(self._decode(query[split:], pool, scoring))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        if self._prefill is None:
+            assert self._decode
+            return self._decode(query, pool, scoring)
+        cached, split = [part.index_select(0, self._prefill_reads) for part in pool], len(self._prefill.positions)
+        prefilled = self._prefill(query[:split], cached[0], cached[1], scoring)
+        return torch.cat([prefilled, self._decode(query[split:], pool, scoring)]) if self._decode else prefilled
 
 
 def _paged_attention(device: torch.device) -> Any:

@@ -32,6 +32,8 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 def run_attention(attention: Attention, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """The kernels choose their own precision, so autocast ends here."""
+    if not torch.is_autocast_enabled(query.device.type):
+        return attention(query, key, value, scoring)
     dtype = compute_dtype(value)
     with torch.autocast(query.device.type, enabled=False):
         return attention(query.to(dtype), key.to(dtype), value.to(dtype), scoring)

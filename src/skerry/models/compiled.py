@@ -1,6 +1,7 @@
 """Whether Skerry's compiled CPU loops apply. They load on first use, since Numba takes time and memory."""
 
 import ctypes
+import functools
 import importlib
 import sys
 from typing import Any, Literal
@@ -15,6 +16,11 @@ PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None) if sys
 
 def loops(kind: Literal["row", "tree", "decode"], rows: Tensor) -> Any:
     """The module with that kind of loops, or None if they do not suit such rows."""
-    if PARALLEL and rows.is_cpu and rows.shape[1:].numel() >= LEAST_WIDTH:
-        return importlib.import_module(f"skerry.models.{kind}_loops")
+    if PARALLEL and rows.is_cpu and rows.numel() >= LEAST_WIDTH * (rows.shape[0] or 1):
+        return _module(kind)
     return None
+
+
+@functools.cache
+def _module(kind: str) -> Any:
+    return importlib.import_module(f"skerry.models.{kind}_loops")

@@ -1,36 +1,44 @@
 """Compiled CPU loops for decoding, whose time goes to reading the weights and the cache."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from skerry.models.blocks import LINE, aligned, aligned_like
 from skerry.models.forest import Ints
-from skerry.models.jit import exp, inlined, kernel, prefetch, wide
+from skerry.models.jit import array, exp, inlined, kernel, prefetch, stored, tensor, wide
+from skerry.models.kernels import HIDDEN
 
-LINE = 64  # bytes in a cache line
 KEYS_AHEAD = 8
+FEW_ROWS = 18  # up to this many, a product mostly waits for memory
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linears(x: Tensor, layers: Sequence[tuple[Any, Tensor | None]]) -> list[Tensor]:
     """For few rows. Libraries read a weight from memory and then compute with it; this does both at once."""
-    count, rows = weight.shape[0], x.numpy().reshape(-1, x.shape[-1])
-    output, share = np.empty((len(rows), count), np.float32), 4 * -(-count // (12 * torch.get_num_threads()))
-    _linear(-(-count // share), share, np.ascontiguousarray(rows), weight, output)
-    product = torch.from_numpy(output.reshape(*x.shape[:-1], count))
-    return product if bias is None else product.add_(bias)
+    inputs, jobs, products = array(x), 2 * torch.get_num_threads(), []
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    for weight, bias in layers:
+        output = aligned((len(rows), len(weight)), rows.dtype)
+        _linear(jobs, 4 * -(-len(weight) // (4 * jobs)), rows, weight, output)
+        product = torch.from_numpy(output.reshape(*inputs.shape[:-1], len(weight)))
+        products.append(product if bias is None else product.add_(bias))
+    return products
 
 
 @kernel
 def _linear(job: int, share: int, x: Any, w: Any, y: Any) -> None:
     # A tile of 3 by 4 sums, with its inputs, fills the 16 vector registers of AVX2.
-    tiles = (len(x) + 2) // 3
-    lines = 4 * w.strides[0] // LINE // max(tiles, 1) + 1
-    for first in range(job * share, min(len(w), (job + 1) * share), 4):
-        a, b, c, d = first, min(first + 1, len(w) - 1), min(first + 2, len(w) - 1), min(first + 3, len(w) - 1)
+    tiles, last = (len(x) + 2) // 3, len(w) - 1
+    if len(x) <= FEW_ROWS:  # the hardware fetches four long streams twice as fast as it follows hints
+        step, apart, lines = 1, share // 4, 0
+    else:
+        step, apart, lines = 4, 1, 4 * w.strides[0] // LINE // tiles + 1
+    for first in range(job * share, min(len(w), job * share + share // 4 * step), step):
+        a, b, c, d = first, min(first + apart, last), min(first + 2 * apart, last), min(first + 3 * apart, last)
         for tile in range(tiles):
             for line in range(tile * lines, (tile + 1) * lines):
                 prefetch(w, (first + 4) * w.strides[0] + line * LINE)
@@ -46,14 +54,17 @@ def _linear(job: int, share: int, x: Any, w: Any, y: Any) -> None:
             y[p, a], y[p, b], y[p, c], y[p, d] = pa, pb, pc, pd
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, slots: Ints, starts: Ints) -> tuple[Tensor, Tensor]:
-    """Output and log-sum-exp of scaled query i on `slots[starts[i]:starts[i + 1]]`. Tensors are [any, heads, dim]."""
-    (rows, heads, dim), key_heads = query.shape, keys.shape[1]
-    output, logsumexp = query.new_empty(query.shape), query.new_empty(rows, heads)
-    _attend(heads // key_heads, dim)(
-        rows * key_heads, query.contiguous(), keys, values, slots, starts, output, logsumexp
-    )
-    return output, logsumexp
+def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, slots: Ints, starts: Ints, so_far: Any) -> Tensor:
+    """Query i attends to `slots[starts[i]:starts[i + 1]]`. Tensors are [any, heads, dim].
+
+    `so_far` is the output and log-sum-exp on its other keys, if it has any.
+    """
+    queries, cache = array(query), (array(keys), array(values))
+    (rows, heads, dim), key_heads = queries.shape, cache[0].shape[1]
+    output, logsumexp = so_far or (aligned_like(queries), np.full((rows, heads), HIDDEN, np.float32))
+    run = _attend(heads // key_heads, dim)
+    run(rows * key_heads, queries, *cache, np.float32(scale), slots, starts, output, logsumexp)
+    return tensor(output)
 
 
 @functools.cache
@@ -61,29 +72,37 @@ def _attend(group: int, dim: int) -> Callable[..., None]:
     """With these two as constants, the inner loops are unrolled."""
 
     @kernel
-    def run(job: int, query: Any, keys: Any, values: Any, slots: Any, starts: Any, output: Any, logsumexp: Any) -> None:
+    def run(
+        job: int, query: Any, keys: Any, values: Any, scale: Any, slots: Any, starts: Any, output: Any, logsumexp: Any
+    ) -> None:
         row, h = job // keys.shape[1], job % keys.shape[1]
         start, count = starts[row], starts[row + 1] - starts[row]
-        scores, sums = np.empty((group, count + 3), np.float32), np.zeros((group, dim), np.float32)
+        scores, sums = np.empty((group, count + 3), np.float32), np.empty((group, dim), np.float32)
+        queries = np.empty((group, dim), np.float32)
+        for g in range(group):
+            for k in range(dim):
+                queries[g, k] = wide(query[row, h * group + g, k]) * scale
         for j in range(0, count, 4):
             a, b, c, d = _four(keys, h, slots, start + j, start + count - 1)
             for g in range(group):
                 sa = sb = sc = sd = np.float32(0)
                 for k in range(dim):
-                    x = query[row, h * group + g, k]
+                    x = queries[g, k]
                     sa, sb = sa + x * wide(keys[a, h, k]), sb + x * wide(keys[b, h, k])
                     sc, sd = sc + x * wide(keys[c, h, k]), sd + x * wide(keys[d, h, k])
                 scores[g, j], scores[g, j + 1], scores[g, j + 2], scores[g, j + 3] = sa, sb, sc, sd
         for g in range(group):
-            peak, total = scores[g, 0], np.float32(0)
+            peak = earlier = logsumexp[row, h * group + g]
             for j in range(count):
                 peak = scores[g, j] if scores[g, j] > peak else peak
+            total = earlier = np.float32(np.exp(earlier - peak))
             for j in range(count):
                 scores[g, j] = exp(scores[g, j] - peak)
                 total += scores[g, j]
             for j in range(count + 3):
                 scores[g, j] = scores[g, j] / total if j < count else np.float32(0)
-            logsumexp[row, h * group + g] = peak + np.log(total)
+            for k in range(dim):
+                sums[g, k] = wide(output[row, h * group + g, k]) * (earlier / total) if earlier else np.float32(0)
         for j in range(0, count, 4):
             a, b, c, d = _four(values, h, slots, start + j, start + count - 1)
             for g in range(group):
@@ -93,7 +112,7 @@ def _attend(group: int, dim: int) -> Callable[..., None]:
                     sums[g, k] = x + sc * wide(values[c, h, k]) + sd * wide(values[d, h, k])
         for g in range(group):
             for k in range(dim):
-                output[row, h * group + g, k] = sums[g, k]
+                output[row, h * group + g, k] = stored(sums[g, k], output)
 
     return run
 

@@ -37,7 +37,7 @@ helper = numba.njit(fastmath={"reassoc", "contract"}, **OPTIONS)
 def kernel(body: Callable[..., None]) -> Callable[..., None]:
     """Makes `run(jobs, *args)`, which calls `body(job, *args)` for each job. It compiles on its first use.
 
-    Tensors arrive as arrays, with bf16 as its bits: see `wide` and `stored`. Sums may be added up in any order.
+    It takes no tensors: see `array`. Sums may be added up in any order.
     """
 
     @intrinsic
@@ -54,7 +54,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
     def launch(jobs: int, *args: Any) -> None:
         on_all_threads((0, jobs, args))
 
-    return lambda jobs, *args: launch(jobs, *[_array(arg) if isinstance(arg, Tensor) else arg for arg in args])
+    return launch
 
 
 @functools.cache
@@ -84,9 +84,14 @@ def _work(shared: Any) -> None:
         job = _take(shared)
 
 
-def _array(tensor: Tensor) -> Any:
-    """Gradients are off wherever a loop runs, so nothing needs detaching."""
-    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+def array(tensor: Tensor) -> Any:
+    """Its values in row order, with bf16 as its bits: see `wide` and `stored`. It needs gradients to be off."""
+    return np.ascontiguousarray((tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy())
+
+
+def tensor(values: Any) -> Tensor:
+    """The inverse of `array`. Results are made as arrays, because each call into torch costs several times as much."""
+    return torch.from_numpy(values).view(torch.bfloat16) if values.dtype == np.uint16 else torch.from_numpy(values)
 
 
 @intrinsic

@@ -14,9 +14,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from skerry.models import lora, proofs, stems
 from skerry.models.attention import Attention
 from skerry.models.forest import Forest, Ints
+from skerry.models.frozen_projections import FusedProjection, PackedProjection, frozen
 from skerry.models.head import LOG_PROB_FLOOR, chunked_logprobs
 from skerry.models.loading import DTYPES, ModelSpec, load_model, load_processor
-from skerry.models.projections import FusedProjection
 from skerry.models.stems import Stem, StemAttention
 from skerry.models.vision import Vision
 from skerry.runtime.allocator import tune_memory
@@ -152,11 +152,12 @@ class Policy(nn.Module):
         # As under the trainer's autocast, the residual stream is fp32.
         self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.float())
         if self.shares:
-            self._fused = proofs.swap_layers(self.model, FusedProjection)
+            self._fused = proofs.swap_layers(self.model, frozen)
         if self._transform is not None:
-            self._fused.append(FusedProjection([head], HEAD_PIECE_ROWS))
+            self._fused.append(frozen([head], HEAD_PIECE_ROWS))
             head.forward = self._fused[-1].linear
-        self._packed = {id(linear.weight) for fused in self._fused if fused.packs for linear in fused.linears}
+        packed = (fused for fused in self._fused if isinstance(fused, PackedProjection))
+        self._packed = {id(linear.weight) for fused in packed for linear in fused.linears}
         return self
 
     def write(self, weights: Iterable[tuple[str, Tensor]], lent: bool) -> None:

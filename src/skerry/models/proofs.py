@@ -1,6 +1,6 @@
 """Fast paths prove themselves against the model's own forward before they are used."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -82,7 +82,7 @@ def try_sharing(model: Any, max_context_tokens: int | None, vision: Vision | Non
     return reason
 
 
-def swap_layers(model: Any, projection: type[Projection]) -> list[Any]:
+def swap_layers(model: Any, projection: Callable[..., Projection]) -> list[Any]:
     """Give each Llama-like layer the fast forward, and return the projections that those use."""
     layers = llama_layers(model)
     for layer in layers:

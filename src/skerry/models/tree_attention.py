@@ -40,7 +40,8 @@ class TreeAttention:
         self._forest = forest
         self._queries_before = queries_before = np.concatenate([[0], np.cumsum(self._is_query)])
         # Key j is seen by queries first[j]:end[j].
-        self._first, self._end = queries_before[:-1], queries_before[forest.subtree_ends()]
+        self._after = forest.subtree_ends()
+        self._first, self._end = queries_before[:-1], queries_before[self._after]
         self._tiles: dict[tuple[int | None, bool], list[Tile]] = {}
         self._calls: dict[int | None, list[flash_attention.Call]] = {}
 
@@ -52,7 +53,8 @@ class TreeAttention:
             return flash_attention.FlashAttention.apply(query, key, value, scoring, self._calls[window])
         kind = (scoring.window, kernels.is_fused(query, value, scoring))
         if kind[1] and (loops := compiled.loops("tree", query)) and loops.fits(query):
-            layout = loops.Layout(self._first, self._end, self._key_positions, self.positions, kind[0] or sys.maxsize)
+            keys = self._first, self._end, self._after, np.arange(len(key)), self._key_positions
+            layout = loops.Layout(*keys, self.positions, scoring.window or sys.maxsize)
             return loops.Attention.apply(query, key, value, scoring.scale, layout)
         if kind not in self._tiles:
             self._tiles[kind] = [tile for run in self._runs() for tile in self._cover(*run, *kind, query)]
