@@ -67,14 +67,15 @@ def measure(python: str, script: str, job: Job) -> Timing:
 
 def run_side(side: str, workload: str, chats: list[list[dict[str, str]]], options: argparse.Namespace) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
-        tasks, delay = Path(folder, "tasks.jsonl"), {"median_delay": options.median_delay}
-        tasks.write_text("".join(json.dumps({"prompt": chat} | delay) + "\n" for chat in chats))
+        tasks, world = Path(folder, "tasks.jsonl"), {"median_delay": options.median_delay, "turns": options.turns}
+        tasks.write_text("".join(json.dumps({"prompt": chat} | world) + "\n" for chat in chats))
         job = Job(
             *(options.model, str(tasks), folder, options.precision, options.steps, MAX_NEW_TOKENS[workload]),
             device=options.device,
             groups=options.groups,
             group_size=options.group_size,
             context_tokens=5120 if workload == "long" else 2048,
+            turns=options.turns if workload == "agent" else 1,
             median_delay=options.median_delay if workload == "agent" else None,
             max_staleness=options.max_staleness if side == "skerry-async" else None,
             lora_rank=16 if side == "skerry-lora" else None,
@@ -94,6 +95,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--groups", type=int, default=4)
     parser.add_argument("--group-size", type=int, default=8)
+    parser.add_argument("--turns", type=int, default=4, help="of an `agent` episode")
     parser.add_argument("--median-delay", type=float, default=1.0, help="seconds, of the `agent` environment")
     parser.add_argument("--max-staleness", type=int, default=4, help="for skerry-async")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from workloads import TURNS, Job
+from workloads import Job
 
 import skerry
 
@@ -37,7 +37,7 @@ def main(job: Job) -> None:
     tokens = [row["rollout/response_len/mean"] * row["rollout/num_episodes"] for row in rows]
     if any(row["rollout/zero_std_ratio"] for row in rows):
         sys.exit("A group had equal rewards and was skipped, so the two sides did not do the same job.")
-    if any(row["rollout/turns"] != (1 if job.median_delay is None else TURNS) for row in rows):
+    if any(row["rollout/turns"] != job.turns for row in rows):
         sys.exit("An episode ended early, so the two sides did not do the same job.")
     dropped = sum(episode["action_tokens"] for episode in skerry.episodes(run) if episode["drop_reason"])
     ends = [event["time"] for event in events if event["event"] == "step_trained"]

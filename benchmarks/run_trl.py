@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
-from workloads import OBSERVATION, TURNS, Job, delay, reward
+from workloads import OBSERVATION, Job, delay, reward
 
 
 class Clock(TrainerCallback):
@@ -26,12 +26,12 @@ def play(job: Job, chats: list[list[dict[str, str]]], trainer: GRPOTrainer) -> d
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     answer = tokenizer.encode(f"\n<|im_start|>user\n{OBSERVATION}<|im_end|>\n<|im_start|>assistant\n")
     completions, masks = [[] for _ in chats], [[] for _ in chats]
-    for turn in range(TURNS):
+    for turn in range(job.turns):
         contexts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
         replies = trainer._generate_single_turn(contexts, None, 1)[0]
         for completion, mask, reply in zip(completions, masks, replies, strict=True):
             ending = [] if reply[-1] == tokenizer.eos_token_id else [tokenizer.eos_token_id]
-            added = ending + answer if turn < TURNS - 1 else []
+            added = ending + answer if turn < job.turns - 1 else []
             completion += [*reply, *added]
             mask += [1] * len(reply) + [0] * len(added)
         time.sleep(job.median_delay * max(delay(chat, at % job.group_size, turn) for at, chat in enumerate(chats)))

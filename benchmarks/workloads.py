@@ -11,7 +11,7 @@ from typing import Any
 
 MAX_NEW_TOKENS = {"math": 192, "fewshot": 16, "agent": 32, "long": 16}
 EXAMPLE_TOKENS = {"fewshot": 600, "agent": 400, "long": 4000}
-TURNS, OBSERVATION = 4, "Go on with the next step."
+OBSERVATION = "Go on with the next step."
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Job:
     group_size: int = 8
     context_tokens: int = 2048  # for vLLM
     lr: float = 1e-6
+    turns: int = 1
     median_delay: float | None = None  # of the environment, if there is one
     max_staleness: int | None = None
     lora_rank: int | None = None
