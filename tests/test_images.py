@@ -14,6 +14,7 @@ from PIL import Image
 from whole_runs import changed, column, notices, train
 
 import skerry
+from skerry.models.policy import Policy
 from skerry.records import Feedback
 from skerry.telemetry import store
 from skerry.training.trainer import Trainer
@@ -90,6 +91,17 @@ def test_two_images_under_one_prompt_are_never_mixed_up_and_the_run_resumes_and_
     assert len(red) == len(blue)
     assert red != blue
     assert transformers.AutoProcessor.from_pretrained(run / "model").chat_template == tiny.SEEING_CHATML
+
+
+def test_an_image_that_all_prompts_share_is_prefilled_by_the_trainer(project, monkeypatch):
+    prefixes, prefill = [], Policy.prefill
+    monkeypatch.setattr("skerry.models.stems.LEAST_PREFILL", 1)
+    monkeypatch.setattr(Policy, "prefill", lambda *given: prefixes.append(given[1]) or prefill(*given))
+    tasks(project, {"prompt": "What?", "image": "red.png"}, {"prompt": "Where?", "image": "red.png"})
+    episode = next(iter(skerry.episodes(train(project), tokens=True)))
+    assert prefixes[0].min() < 0
+    expected = own_logprobs(project["model"], tiny.plain(project["model"]), episode)
+    assert episode["turns"][0]["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def offsets(run):

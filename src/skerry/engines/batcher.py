@@ -14,6 +14,7 @@ from skerry.engines.own_runner import OwnRunner
 from skerry.engines.protocol import Request, finish_of
 from skerry.engines.sampling import Generation, sample
 from skerry.engines.shared_runner import SharedRunner
+from skerry.engines.weights import Prefill
 from skerry.errors import if_out_of_memory
 from skerry.models.loading import ModelSpec
 from skerry.models.policy import Policy
@@ -34,6 +35,7 @@ class Batcher:
         self._runner = runner(self._policy, self._capacity, config.prefill_tokens)
         self._generations: dict[int, Generation] = {}  # oldest first
         self._keys: dict[Generation, int] = {}
+        self._prefill: Prefill | None = None
 
     def describe(self) -> tuple[int, str | None]:
         """The longest sequence that fits the cache, and why prefixes are not shared (None if they are)."""
@@ -51,6 +53,8 @@ class Batcher:
                 self._remove(self._generations[key])
         if not self._generations:
             return {}
+        if self._prefill and isinstance(self._runner, SharedRunner):
+            self._runner.borrow_prefix((each.request for each in self._generations.values()), self._prefill)
         ready, logits = self._runner.advance(list(islice(self._generations.values(), self._max_batch)))
         finished = {}
         for generation, (token, logprob) in zip(ready, sample(logits, ready), strict=True):
@@ -67,9 +71,10 @@ class Batcher:
                 finished[self._remove(generation)] = turn
         return finished
 
-    def write(self, weights: Iterable[tuple[str, Tensor]], lent: bool = False) -> None:
+    def write(self, weights: Iterable[tuple[str, Tensor]], lent: bool = False, prefill: Prefill | None = None) -> None:
         """The trainer's own tensors may be kept uncopied: a colocated engine is at rest whenever the trainer writes."""
         self._policy.write(weights, lent)
+        self._prefill = prefill
 
     def read(self, path: Path) -> None:
         self.write(load_file(path).items())

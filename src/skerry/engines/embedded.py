@@ -70,7 +70,7 @@ class EmbeddedEngine:
     async def _write(self, weights: Weights) -> None:
         self._trainer_is_apart = not weights.can_be_lent
         if self.colocated and weights.can_be_lent:
-            await self._call("write", await weights.lent(), True)
+            await self._call("write", await weights.lent(), True, await weights.prefiller())
         else:
             await weights.in_parts(functools.partial(self._call, "read"))
 

@@ -53,7 +53,7 @@ class PrefixCache:
             path.append(slot)
         return path[len(path) - count :]
 
-    def release(self, path: "array[int]") -> None:
+    def release(self, path: Sequence[int]) -> None:
         for slot in reversed(path):
             self._holders[slot] -= 1
             if not self._holders[slot]:

@@ -19,6 +19,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    is_for_training: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import warnings
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,13 @@ from skerry.engines.decode_attention import Pool
 from skerry.engines.graphs import DecodeGraph
 from skerry.engines.loop_attention import LoopAttention
 from skerry.engines.prefix_cache import PrefixCache
+from skerry.engines.protocol import Request
 from skerry.engines.sampling import Generation
+from skerry.engines.weights import Prefill
 from skerry.errors import first_line
+from skerry.models import stems
 from skerry.models.blocks import recurring
-from skerry.models.forest import Forest, Ints, tree_order
+from skerry.models.forest import Forest, Ints, shared_lengths, tree_order
 from skerry.models.kernels import Scoring
 from skerry.models.policy import Policy
 from skerry.models.tree_attention import TreeAttention
@@ -40,6 +43,17 @@ class SharedRunner:
         self._pools: list[Pool] = []
         if self._graph:
             self._graph.forget()
+
+    def borrow_prefix(self, requests: Iterable[Request], prefill: Prefill) -> None:
+        """Have the trainer fill an empty cache with what all its prompts begin with. It needs that forward anyway."""
+        if self._cache.extent or not (trained := [each for each in requests if each.sampling.is_for_training]):
+            return
+        prompts = [np.array(request.context[:-1]) for request in trained]
+        ids = prompts[0][: min(shared_lengths(prompts)[1:], default=None)]
+        if len(ids) >= stems.LEAST_PREFILL:
+            states = prefill(ids, trained[0].images)
+            self._pools = list(map(Pool, states[::2], states[1::2]))
+            self._cache.release(self._cache.allocate(array("q"), ids.tolist(), len(ids)))
 
     def release(self, generation: Generation) -> None:
         if generation in self._paths:

@@ -10,6 +10,8 @@ from skerry.runtime.hosts import Host
 if TYPE_CHECKING:
     from torch import Tensor
 
+Prefill = Callable[..., list["Tensor"]]  # see `Policy.prefill`
+
 
 class Weights:
     """With `frozen_too`, a trainer in this process also lends what it does not train."""
@@ -20,6 +22,9 @@ class Weights:
 
     async def lent(self) -> list[tuple[str, "Tensor"]]:
         return await self._trainer.call("weights", self._frozen_too)
+
+    async def prefiller(self) -> Prefill | None:
+        return await self._trainer.call("prefiller")
 
     async def in_parts(self, read: Callable[[Path], Awaitable[None]]) -> None:
         """One small file after another. Through a pipe they would take several times as long."""

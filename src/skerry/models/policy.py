@@ -60,6 +60,7 @@ class Policy(nn.Module):
         self._fused: list[FusedProjection] = []
         self._max_context_tokens = spec.max_context_tokens
         self.recomputes = False
+        self.prefilled: Stem | None = None  # whoever changes the weights with no forward must drop it
         if not spec.share:  # a share cannot run until it is sharded
             self.prove()
 
@@ -94,6 +95,14 @@ class Policy(nn.Module):
         with self._autocast(), self.model.get_output_embeddings().register_forward_pre_hook(divert):
             self.model(**inputs)
         return hidden.pop(), rows
+
+    def prefill(self, ids: Ints, images: Mapping[str, bytes]) -> list[Tensor]:
+        """Each layer's keys, then its values. The next forward with gradients can go on from this work."""
+        self.prefilled, stem = None, Stem(ids, None)
+        with torch.inference_mode(False), torch.enable_grad():
+            self._open(stem, images)
+        self.prefilled = stem
+        return [state.detach().to(self.dtype, copy=True) for state in stem.stand_ins]
 
     def inputs(
         self, ids: Ints, positions: Ints, attention: Attention | None, images: Mapping[str, bytes]
@@ -178,9 +187,12 @@ class Policy(nn.Module):
     def _laid_out(self, packed: Packed) -> tuple[dict[str, Any], Tensor, Tensor]:
         """The model's arguments, the terms' distinct parents, and each term's place among those."""
         forest, stem, held = packed.forest, packed.stem, stems.length(packed.stem)
+        if self.prefilled and torch.is_grad_enabled():
+            for each in stems.lineage(stem):
+                each.adopt(self.prefilled)
+            self.prefilled = None
         if stem and not stem.stand_ins:
-            last = np.array([held - 1])
-            self.hidden(Packed(Forest([stem.ids]), last, last, packed.images, stem.parent, opens=stem))
+            self._open(stem, packed.images)
         attention = StemAttention(forest, stem, packed.opens) if self.shares else None
         nodes, rows = np.unique(packed.parents - held, return_inverse=True)
         inputs = self.inputs(forest.tokens()[held:], forest.positions()[held:], attention, packed.images)
@@ -188,6 +200,10 @@ class Policy(nn.Module):
         if attention:
             attention.wanted = wanted
         return inputs, wanted, self.tensor(rows)
+
+    def _open(self, stem: Stem, images: Mapping[str, bytes]) -> None:
+        last = np.array([len(stem.ids) - 1])
+        self.hidden(Packed(Forest([stem.ids]), last, last, images, stem.parent, opens=stem))
 
     def _autocast(self) -> torch.autocast:
         # Each weight is used once a forward, so a cache of their casts would only hold memory.

@@ -3,12 +3,15 @@
 import itertools
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from skerry.models.forest import Forest, Ints
 from skerry.models.kernels import Scoring
 from skerry.models.tree_attention import TreeAttention
+
+LEAST_PREFILL = 256  # the shortest prefix that is worth a forward of its own, to save the engine's
 
 
 class Stem:
@@ -23,6 +26,11 @@ class Stem:
         self._computed.append(tensor)
         # In fp32, since many gradients add up in it.
         self.stand_ins.append(tensor.detach().float().requires_grad_(tensor.requires_grad))
+
+    def adopt(self, other: "Stem") -> None:
+        """Take over the work of an open stem, if that has the same tokens."""
+        if not self.parent and np.array_equal(self.ids, other.ids):
+            self._computed, self.stand_ins = other._computed, other.stand_ins
 
     def close(self) -> None:
         """Pass the gathered gradient on, to the weights and the parent."""

@@ -55,7 +55,8 @@ class Actor:
 
     def training_player(self) -> Play:
         rollout = self._config.rollout
-        player = self._player(rollout.group_size, self._config.seed, rollout.max_new_tokens, rollout.temperature)
+        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, is_for_training=True)
+        player = self._player(rollout.group_size, self._config.seed, sampling)
 
         async def play(group: Group) -> None:
             await player(group)
@@ -70,21 +71,20 @@ class Actor:
         by_default = (
             0.0 if config.group_size == 1 and config.top_k is None and config.top_p == 1 else rollout.temperature
         )
-        player = self._player(
-            config.group_size,
-            derive_seed(self._config.seed, "eval", name),
+        sampling = Sampling(
             config.max_new_tokens or rollout.max_new_tokens,
             by_default if config.temperature is None else config.temperature,
             config.top_k,
             config.top_p,
             config.repetition_penalty,
         )
+        player = self._player(config.group_size, derive_seed(self._config.seed, "eval", name), sampling)
         count, at_once = min(len(tasks), config.max_tasks or len(tasks)), rollout.max_concurrent_episodes
         return await evaluate(name, tasks, count, version, player, -(-at_once // config.group_size), keep, status)
 
-    def _player(self, group_size: int, seed: int, *how: Any) -> Play:
+    def _player(self, group_size: int, seed: int, sampling: Sampling) -> Play:
         rollout, files = self._config.rollout, self._files
-        sampling = dataclasses.replace(Sampling(*how), stop_ids=files.stop_ids, stop=tuple(rollout.stop))
+        sampling = dataclasses.replace(sampling, stop_ids=files.stop_ids, stop=tuple(rollout.stop))
         limit = min(files.spec.max_context_tokens or self.engine.capacity, self.engine.capacity)
         slots, players = asyncio.Semaphore(rollout.max_concurrent_episodes), []
         for cast, parser in zip(self.casts, self._parsers, strict=True):

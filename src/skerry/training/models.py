@@ -91,6 +91,7 @@ class Models:
 
     def _swap_adapters(self) -> None:
         for name, other in self._starting_adapter.items():
-            current = local(self.policy.model.get_parameter(name))
+            # Unseen by autograd, since the values are back before a prefilled stem goes backward.
+            current = local(self.policy.model.get_parameter(name)).data
             self._starting_adapter[name] = current.clone()
             current.copy_(other)

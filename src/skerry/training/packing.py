@@ -59,15 +59,18 @@ def pack(
     budget = budget or default_budget(
         max(len(strand.inputs) for strand in strands), policy.device.type, bool(policy.adapter)
     )
-    # Ranks would need equal stems, and a layer that is computed again could not tell which keys are its own.
-    takes_stems = policy.shares and not ranks.mesh and not policy.recomputes
-    by_stem = _by_stem(strands, budget, STEM_SAVING[policy.device.type]) if takes_stems else {None: strands}
+    by_stem = _by_stem(strands, budget, policy.device.type) if takes_stems(policy, ranks) else {None: strands}
     runs = [(run, stem) for stem, own in by_stem.items() for run in _runs(own, budget if policy.shares else 0, ranks)]
     own = [_micro_batch(run, stem, policy) for run, stem in runs[ranks.index :: ranks.count]]
     if len(own) * ranks.count < len(runs):
         zero = np.zeros(1, np.int64)
         own.append(MicroBatch(Packed(Forest([zero]), zero, zero, {}), policy.tensor(zero[:0])))
     return own
+
+
+def takes_stems(policy: Policy, ranks: Ranks) -> bool:
+    """Ranks would need equal stems, and a layer that is computed again could not tell which keys are its own."""
+    return policy.shares and not ranks.mesh and not policy.recomputes
 
 
 def in_turn(update: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
@@ -110,7 +113,7 @@ def _strands(episode: Episode, first_token: int, rope_switch: int | None) -> Ite
                 yield Strand(ids, trained[part], tokens[part], episode)
 
 
-def _by_stem(strands: Sequence[Strand], budget: int, least_saving: int) -> dict[Stem | None, list[Strand]]:
+def _by_stem(strands: Sequence[Strand], budget: int, device: str) -> dict[Stem | None, list[Strand]]:
     """The strands under the longest stem that each has. Stems with a common parent are next to each other."""
     forest, unscored = Forest([strand.inputs for strand in strands]), [strand.trained[0] - 1 for strand in strands]
     stem_of: list[Stem | None] = [None] * len(strands)
@@ -118,7 +121,9 @@ def _by_stem(strands: Sequence[Strand], budget: int, least_saving: int) -> dict[
         stop = min(stop, *unscored[first:end])
         below = forest.offsets[end] - forest.offsets[first] + forest.shared[first] - stop
         cuts = min(end - first - 1, (below - 1) // max(1, budget - stop))
-        if cuts * (stop - stems.length(stem_of[first])) >= least_saving:
+        # Whether or not it was prefilled, so that the gradient's bits do not depend on that.
+        may_be_prefilled = device == "cpu" and end - first == len(strands) and stop >= stems.LEAST_PREFILL
+        if may_be_prefilled or cuts * (stop - stems.length(stem_of[first])) >= STEM_SAVING[device]:
             stem_of[first:end] = [Stem(strands[first].ids[:stop], stem_of[first])] * (end - first)
     by_stem = defaultdict(list)
     for stem, strand in zip(stem_of, strands, strict=True):

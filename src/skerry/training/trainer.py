@@ -26,7 +26,7 @@ from skerry.training.models import Models, Specs
 from skerry.training.objectives import CriticObjective, Objective, PolicyObjective, Update
 from skerry.training.optimizer import Optimizer
 from skerry.training.outlet import Outlet
-from skerry.training.packing import in_turn, pack, token_counts
+from skerry.training.packing import in_turn, pack, takes_stems, token_counts
 from skerry.training.ranks import ALONE, Ranks
 
 
@@ -99,10 +99,16 @@ class Trainer:
         """The trainer's own tensors, for an engine in the same process."""
         return list(self.policy.weights(frozen_too))
 
+    def prefiller(self) -> Callable[..., list[Tensor]] | None:
+        """`Policy.prefill`, for such an engine. A GPU's cache, or a critic, needs the memory that it would hold."""
+        fits = self.policy.device.type == "cpu" and not self._critic
+        return self.policy.prefill if fits and takes_stems(self.policy, self._ranks) else None
+
     def outlet(self, method: str, *args: Any) -> Any:
         return getattr(self._outlet, method)(*args)
 
     def anchor(self, method: str, *args: Any) -> Any:
+        self.policy.prefilled = None
         self._anchor = self._anchor or Anchor(self.policy, self._ranks)
         return getattr(self._anchor, method)(*args)
 
