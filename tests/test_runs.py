@@ -1,6 +1,7 @@
 """Whole runs on tiny models."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -156,6 +157,11 @@ def test_a_run_starts_inside_a_running_event_loop_with_a_local_function_as_in_a_
 
     assert {e["reward"] - e["task"]["answer"] for e in skerry.episodes(asyncio.run(cell()))} == {bonus}
     assert not workers()
+
+
+def test_a_users_program_keeps_its_garbage_collector(project):
+    train(project, steps=1)
+    assert (gc.isenabled(), gc.get_freeze_count()) == (True, 0)
 
 
 def test_a_replay_ends_with_the_same_weights_and_needs_no_data_or_reward(project, tmp_path):

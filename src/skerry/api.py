@@ -14,6 +14,7 @@ from skerry.rollout.scheduler import Plan
 from skerry.run import inputs as checked
 from skerry.run.folder import claim, locked
 from skerry.run.tutor import Tutor
+from skerry.runtime import collector
 from skerry.runtime.device_thread import DeviceThread
 from skerry.runtime.halt import Halt
 from skerry.telemetry import tape
@@ -64,7 +65,8 @@ def syncer(config: Settings) -> Path:
         if history and history[-1]["event"] == "run_finished" and history[-1]["steps"] >= config.rounds:
             console.say(f"{folder} is finished. Raise islands.rounds to extend it, or set another output.")
         else:
-            from skerry.run.pool import run_syncer
+            with collector.importing():
+                from skerry.run.pool import run_syncer
 
             run_syncer(config, folder, history, console)
         return folder
@@ -91,10 +93,11 @@ def _run(config: Config, inputs: checked.Inputs | Tutor | Recording) -> Path:
             team.dismiss(config.trainer)
             return folder.path
         # Imported only now, so that a mistake above is reported without the wait for torch.
-        from skerry import loop
-        from skerry.run.actor import Actor
-        from skerry.run.model_files import ModelFiles
-        from skerry.run.training_run import TrainingRun
+        with collector.importing():
+            from skerry import loop
+            from skerry.run.actor import Actor
+            from skerry.run.model_files import ModelFiles
+            from skerry.run.training_run import TrainingRun
 
         files, device = ModelFiles(config, inputs.has_images), DeviceThread()
         source: tuple[Actor | Tutor, Plan] | Recording
@@ -139,8 +142,9 @@ def check(config: Settings) -> None:
     config = config_file.load(config).for_training(supervised=False)
     inputs = checked.Inputs(config, training=True)
     checked.plan(config, inputs.train_sets)
-    from skerry.algorithms.algorithm import Algorithm
-    from skerry.run.check import check
+    with collector.importing():
+        from skerry.algorithms.algorithm import Algorithm
+        from skerry.run.check import check
 
     Algorithm(config.algorithm)
 
@@ -160,9 +164,10 @@ def check(config: Settings) -> None:
 def _with_actor(
     config: Config, inputs: checked.Inputs, work: Callable[["Actor", "ModelFiles", Console], Awaitable[T]]
 ) -> T:
-    from skerry.run.actor import Actor
-    from skerry.run.engines import Stage
-    from skerry.run.model_files import ModelFiles
+    with collector.importing():
+        from skerry.run.actor import Actor
+        from skerry.run.engines import Stage
+        from skerry.run.model_files import ModelFiles
 
     files, device, halt = ModelFiles(config, inputs.has_images), DeviceThread(), Halt()
     actor = Actor(config, inputs, files)

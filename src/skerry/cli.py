@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import skerry
 from skerry.errors import SkerryError, UsageError, printable
+from skerry.runtime import collector
 
 WITH_SETTINGS = {
     "check": "check the settings, tasks and agent on one real group, without training",
@@ -23,6 +24,7 @@ WITH_SETTINGS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    collector.owns_process = argv is None
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except SkerryError as error:

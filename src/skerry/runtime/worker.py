@@ -22,6 +22,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any, BinaryIO
 
 from skerry.errors import SkerryError
+from skerry.runtime import collector
 
 HEADER = struct.Struct("!BQQ")  # kind, the call's key, size
 CALL, REPLY, CANCEL = range(3)
@@ -70,7 +71,8 @@ class Worker:
                 self._jobs.put((key, functools.partial(self._invoke, key, method, body)))
 
     def _build(self, body: BinaryIO) -> None:
-        factory, args = pickle.load(body)
+        with collector.importing():
+            factory, args = pickle.load(body)
         self._guest = factory(*args)
 
     def _invoke(self, key: int, method: Callable[..., Any], body: BinaryIO) -> Any:
@@ -151,6 +153,7 @@ def main() -> None:
     sys.stdout = sys.stderr
     # A cluster sends SIGTERM to every process of a job, and the parent still needs this one while it saves.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    collector.owns_process = True
     Worker(incoming, outgoing).serve()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from skerry.errors import UsageError
 from skerry.records import Group
+from skerry.runtime import collector
 from skerry.telemetry import books, store, tape
 from skerry.telemetry.metrics import Row, rows
 from skerry.telemetry.pool_books import PoolBooks
@@ -17,7 +18,7 @@ Folder = str | os.PathLike[str]
 
 def metrics(run: Folder) -> list[Row]:
     """One dict a step."""
-    with tape.without_collecting():
+    with collector.paused():  # events hold no cycles, and looking for some takes a third of the time
         return rows(tape.stream(Path(run)))
 
 

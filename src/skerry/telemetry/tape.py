@@ -1,7 +1,5 @@
 """The run's append-only event log. Every report is a function of it."""
 
-import contextlib
-import gc
 import io
 import json
 import mmap
@@ -154,18 +152,6 @@ def first_event(folder: Path) -> Event:
 def last_event(folder: Path) -> Event:
     lines = (folder / TAPE_FILE).read_bytes().rsplit(b"\n", 2)[:-1]
     return _parse(lines[-1] if lines else b"")
-
-
-@contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
-    """Events hold no cycles, and looking for some takes a third of the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _open(folder: Path) -> BinaryIO:

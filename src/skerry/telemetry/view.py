@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
+from skerry.runtime import collector
 from skerry.telemetry import tape
 from skerry.telemetry.books import Books
 from skerry.telemetry.diagnosis import Diagnosis
@@ -28,7 +29,7 @@ class RunView:
         if is_anew:
             self._clear()
         last, self._metrics.stride = self.last, int(self._reader.unread / self._most_bytes) or 1
-        with tape.without_collecting():
+        with collector.paused():
             for event in events:
                 self._feed(event)
         return self.last is not last
