@@ -53,6 +53,7 @@ class SharedRunner:
         if len(ids) >= stems.LEAST_PREFILL:
             states = prefill(ids, trained[0].images)
             self._pools = list(map(Pool, states[::2], states[1::2]))
+            self._slots = max(self._slots, len(ids) + 1)  # so that they are copied before anything is written
             self._cache.release(self._cache.allocate(array("q"), ids.tolist(), len(ids)))
 
     def release(self, generation: Generation) -> None:

@@ -97,12 +97,12 @@ class Policy(nn.Module):
         return hidden.pop(), rows
 
     def prefill(self, ids: Ints, images: Mapping[str, bytes]) -> list[Tensor]:
-        """Each layer's keys, then its values. The next forward with gradients can go on from this work."""
+        """Each layer's keys, then its values, to read only. The next forward with gradients can use this work."""
         self.prefilled, stem = None, Stem(ids, None)
         with torch.inference_mode(False), torch.enable_grad():
             self._open(stem, images)
         self.prefilled = stem
-        return [state.detach().to(self.dtype, copy=True) for state in stem.stand_ins]
+        return [state.detach().to(self.dtype) for state in stem.stand_ins]
 
     def inputs(
         self, ids: Ints, positions: Ints, attention: Attention | None, images: Mapping[str, bytes]
