@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 import reference
+import tiny
 import torch
 from reference import group, packed_gradient, padded_gradient, relative_error, turn
+from test_engine import batcher, count_computed, drain
 from whole_runs import changed, column, low_share, train, write_tasks
 
+from skerry.engines.protocol import Request, Sampling
 from skerry.models.policy import Policy
 
 GAP = "train/train_rollout_logprob_abs_diff"
@@ -75,6 +78,19 @@ def test_a_run_computes_its_system_prompt_once_a_step(project, changes, times, m
     assert positions.count(200) == times
     assert max(column(run, GAP)) < 1e-4
     assert min(column(run, "train/grad_norm")) > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen2_moe"])
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-4), ("bf16", 0.05)])
+def test_the_engine_samples_on_from_the_trainers_keys_and_values(family, precision, bound, model_of):
+    trainer = reference.trainer(model_of(family), precision=precision)
+    core, sampling = batcher(model_of(family), precision=precision), Sampling(20, is_for_training=True)
+    core.write(trainer.weights(), True, trainer.prefiller())
+    computed = count_computed(core)
+    for each in drain(core, [Request([*SYSTEM, task, 9], sampling, task) for task in (30, 31)]):
+        expected = tiny.plain_logprobs(tiny.plain(model_of(family)), each.context, each.ids)
+        assert (torch.tensor(each.logprobs) - expected).abs().mean() < bound
+    assert computed[0] == 4
 
 
 @pytest.mark.parametrize("max_staleness", [0, 2])
