@@ -83,6 +83,7 @@ class Episode:
     turn_rewards: list[float] = field(default_factory=list)  # an environment's
     images: dict[str, bytes] = field(default_factory=dict)  # by digest
     limited: bool = False  # a limit on turns, tokens or time ended it
+    spoiled: bool = False  # the model left it with no score, so its reward is its group's lowest, or 0 if that is lower
 
     @property
     def action_tokens(self) -> int:
