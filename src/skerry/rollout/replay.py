@@ -13,7 +13,8 @@ from skerry.telemetry.books import Books
 class Recording:
     """Where each step's groups are stored."""
 
-    def __init__(self, folder: Path, temperature: float) -> None:
+    def __init__(self, folder: Path, temperature: float, steps: int | None = None) -> None:
+        """`steps` is how many of them will be replayed, if not all."""
         events = tape.read(folder)
         books = Books(events)
         self._folder, self._offsets = folder, defaultdict[int, list[int]](list)
@@ -24,13 +25,36 @@ class Recording:
         if not self.steps:
             raise UsageError(f"replay: {folder} has no trained step.")
         self.has_images = any(episode.images for group in self.groups(1) for episode in group.episodes)
-        start = tape.last_start(events)
-        self.vocabulary: str = start["vocabulary"]
-        if (sampled_at := start["fixed"]["rollout.temperature"]) != temperature:
-            raise UsageError(f"replay: its episodes were sampled at rollout.temperature = {sampled_at}. Set that.")
+        self.vocabulary: str = tape.last_start(events)["vocabulary"]
+        _check_temperature(events, temperature, steps or self.steps)
 
     def groups(self, step: int) -> list[Group]:
         return list(store.read(self._folder, "train", self._offsets[step]))
+
+
+def _check_temperature(events: list[tape.Event], temperature: float, steps: int) -> None:
+    """Refuse a recording with a trained group that was sampled at another temperature. A resume may change it."""
+    current = None
+    sampled_at: dict[str, float | None] = {}  # by group
+    first_steps: dict[float, int] = {}  # by temperature
+    for event in events:
+        match event["event"]:
+            case "run_started" | "run_resumed":
+                current = event["fixed"].get("rollout.temperature")
+            case "group_started":
+                sampled_at[event["group"]] = current
+            case "step_trained" if event["step"] <= steps:
+                for group in event["groups"]:
+                    if (known := sampled_at.get(group)) is not None:
+                        first_steps.setdefault(known, event["step"])
+    if len(first_steps) > 1:
+        stretches = ", ".join(f"{value} from step {step}" for value, step in first_steps.items())
+        raise UsageError(
+            f"replay: its episodes were sampled at several values of rollout.temperature ({stretches}), "
+            "and a replay trains at one. Set the first, and set steps to end before the second."
+        )
+    for value in first_steps.keys() - {temperature}:
+        raise UsageError(f"replay: its episodes were sampled at rollout.temperature = {value}. Set that.")
 
 
 class Replay:

@@ -10,6 +10,7 @@ from itertools import chain, compress
 from operator import iconcat, itemgetter, mul, truediv
 from typing import Any
 
+from skerry.telemetry.eval_scores import EvalScores, Tally
 from skerry.telemetry.tape import Event
 
 Row = dict[str, float]
@@ -44,6 +45,7 @@ class MetricsReader:
         self._started: dict[str, float] = {}
         self._dropped: list[tuple[str, Summary]] = []
         self._threshold = 1.0
+        self._scores = EvalScores()
         self.stride = 1  # only each such step gets the metrics of its episodes, which take most of the time
 
     def feed(self, event: Event) -> Row | None:
@@ -65,11 +67,18 @@ class MetricsReader:
                 row = {f"islands/{name}": event[name] for name in names}
                 return {"step": event["round"], "islands/pushes": len(event["shares"])} | row
             case "evaluated":
-                return {"step": event["version"]} | eval_metrics(event["set"], event["groups"], self._threshold)
+                self._scores.feed(event)
+                found = eval_metrics(event["set"], event["groups"], self._threshold, self._scores.lowest)
+                return {"step": event["version"]} | found
             case "loss_measured":
                 name, errors = f"eval/{event['set']}", event["errors"] / event["rows"]
                 return {"step": event["version"], f"{name}-loss": event["loss"], f"{name}-error_ratio": errors}
         return None
+
+    def revise(self, by_step: dict[int, Row]) -> None:
+        """Bring earlier evaluations' scores up to date: their failures count as the lowest score seen by now."""
+        for step, name, score in self._scores.with_failures():
+            by_step[step][f"eval/{name}"] = score
 
     def _step(self, event: Event) -> Row:
         trained = [self._open.pop(group) for group in event["groups"]]
@@ -97,20 +106,26 @@ class MetricsReader:
 
 def rows(events: Iterable[Event]) -> list[Row]:
     """One row a step. An evaluation joins the row of the version that it scored, which before training is 0."""
-    reader, by_step = MetricsReader(), defaultdict[float, Row](dict)
+    reader, by_step = MetricsReader(), defaultdict[int, Row](dict)
     for row in filter(None, map(reader.feed, events)):
-        by_step[row["step"]] |= row
+        by_step[int(row["step"])] |= row
+    reader.revise(by_step)
     return [by_step[step] for step in sorted(by_step)]
 
 
-def eval_metrics(name: str, groups: Sequence[Summary], threshold: float) -> Row:
-    """An episode that failed stays in the denominator, and is shown as an error."""
+def eval_metrics(name: str, groups: Sequence[Summary], threshold: float, lowest: float = 0.0) -> Row:
+    """The metrics of one evaluation.
+
+    An episode that failed is shown as an error. It and a spoiled one count as the lowest score of this evaluation, or
+    as `lowest` if that is lower.
+    """
+    tally = Tally.of(groups)
     rewards = [reward for group in groups for reward in group["reward"]]
     scored, columns = [reward for reward in rewards if reward is not None], Columns(groups)
     successes = [[-math.inf if value is None else value for value in group["success"]] for group in groups]
     return _known(
         {
-            f"eval/{name}": math.fsum(scored) / len(rewards),
+            f"eval/{name}": tally.mean(min(lowest, tally.lowest)),
             **{f"eval/{name}-pass@{k}": value for k, value in pass_at_k(successes, threshold).items()},
             f"eval/{name}-error_ratio": (len(rewards) - len(scored)) / len(rewards),
             f"eval/{name}-truncated_ratio": _mean(columns["truncated"]),

@@ -36,6 +36,16 @@ def read(folder: Path, kind: Kind, offsets: Iterable[int]) -> Iterator[Group]:
         raise UsageError(f"{path} is missing or damaged: {error}.") from None
 
 
+def load(folder: Path, kind: Kind, offset: int) -> Group | None:
+    """The group that was stored at `offset`, or None if its line is missing or damaged."""
+    try:
+        with _path(folder, kind).open("rb") as file:
+            file.seek(offset)
+            return decode(json.loads(file.readline()))
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
 def summarize(group: Group) -> dict[str, Any]:
     """What the metrics need, a list for each quantity with an entry for each episode."""
     episodes = group.episodes
@@ -49,6 +59,7 @@ def summarize(group: Group) -> dict[str, Any]:
         "turns": [len(episode.turns) for episode in episodes],
         "samples": [len(episode.samples()) for episode in episodes],
         "truncated": [episode.truncated for episode in episodes],
+        "spoiled": [episode.spoiled for episode in episodes],
         "logprob": [None if e.drop_reason else sum(sum(turn.logprobs) for turn in e.turns) for e in episodes],
         "oldest_version": min((min(t.versions) for e in group.usable for t in e.turns if t.versions), default=None),
     }

@@ -14,7 +14,7 @@ import orjson
 
 from skerry.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 TAPE_FILE = "events.jsonl"
 # A resume voids what followed its checkpoint, but the groups that were started must still be accounted for.
 NEVER_VOID = {"run_started", "run_resumed", "group_started"}
@@ -111,7 +111,7 @@ class Reader:
             while waiting and waiting[-1][0] <= offset:
                 void_until = max(void_until, waiting.pop()[1])
             event = _parse(line)
-            if "format" in event and event["format"] != FORMAT:
+            if "format" in event and event["format"] > FORMAT:
                 raise UsageError(f"{path} has tape format {event['format']}. It needs a newer Skerry.")
             # A damaged line matters only if no resume has voided it.
             if offset >= void_until and event["event"] == "damaged":

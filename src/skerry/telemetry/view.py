@@ -32,6 +32,7 @@ class RunView:
         with collector.paused():
             for event in events:
                 self._feed(event)
+        self._metrics.revise(self.rows)
         return self.last is not last
 
     def _clear(self) -> None:
