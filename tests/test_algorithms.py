@@ -113,7 +113,7 @@ def test_c2_c4_a_resume_restores_policy_critic_reference_and_both_schedules(proj
     project = changed(project, optimizer={"schedule": "cosine"}, checkpoint={"every": 3})
     run = train(project)
     rows, unbroken = skerry.metrics(run), weights(run)
-    (run / "checkpoints/step-000006/__0_0.distcp").unlink()
+    (run / "checkpoints/step-000006/trainer-00000-00000.safetensors").unlink()
     (run / "events.jsonl").write_text("".join((run / "events.jsonl").read_text().splitlines(True)[:-1]))
     train(project)
     assert "run_resumed" in (run / "events.jsonl").read_text()

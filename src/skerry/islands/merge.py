@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skerry.config_islands import IslandsConfig
 from skerry.training import codec
-from skerry.training.checkpoints import atomic_file
+from skerry.training.atomic import atomic_file
 
 SNAPSHOT_EVERY = 8  # rounds, whose changes together are about as large as a snapshot
 

@@ -18,7 +18,7 @@ from skerry.islands.merge import SNAPSHOT_EVERY, Globals
 from skerry.telemetry.pool_books import Member, Pool
 from skerry.telemetry.tape import Event, Tape
 from skerry.training import codec
-from skerry.training.checkpoints import sync
+from skerry.training.atomic import sync
 
 T = TypeVar("T")
 OFTEN_REFUSED = 3

@@ -31,7 +31,7 @@ from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
 from skerry.telemetry.tape import Event
 from skerry.training import team
-from skerry.training.checkpoints import atomic_folder, write_atomically
+from skerry.training.checkpoints import Checkpoint, atomic_folder, write_atomically
 from skerry.training.export import Chat
 from skerry.training.models import Specs
 from skerry.training.optimizer import learning_rates
@@ -122,7 +122,7 @@ class TrainingRun:
             cast.rewards.trainer_state = {"global_step": step, "max_steps": self.steps}
         if last or not step or (config.eval.every and step % config.eval.every == 0):
             await self.halt.guard(self._evaluate(step))
-        score, best, newest = self._score(step), self._folder.checkpoints.best, self._folder.checkpoints.newest
+        score, best, newest = self._score(step), self._best(), self._folder.checkpoints.newest
         is_best = config.checkpoint.keep_best and score is not None and (not best or score > (best.score or 0))
         is_due = (
             config.checkpoint.every and step % config.checkpoint.every == 0 and not (newest and newest.step == step)
@@ -145,7 +145,12 @@ class TrainingRun:
                 f"The checkpoint of step {step} could not be written; earlier ones are whole. {error}"
             ) from error
         self.tape.write("checkpoint_saved", step=step)
-        checkpoints.prune(self.config.checkpoint.keep, self.config.checkpoint.keep_best)
+        best = self._best() if self.config.checkpoint.keep_best else None
+        checkpoints.prune(self.config.checkpoint.keep, best.step if best else None)
+
+    def _best(self) -> Checkpoint | None:
+        scored = [checkpoint for checkpoint in self._folder.checkpoints.whole if checkpoint.score is not None]
+        return max(scored, key=lambda checkpoint: checkpoint.score or 0.0, default=None)
 
     async def finish(self) -> None:
         config, target = self.config, self._folder.path / "model"

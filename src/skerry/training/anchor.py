@@ -55,5 +55,4 @@ class Anchor:
             part += self._own(codec.add_(torch.zeros(tensor.shape, device=part.device), change, factor))
 
     def _own(self, tensor: Tensor) -> Tensor:
-        rows = -(-len(tensor) // self._ranks.count)
-        return tensor[self._ranks.index * rows : (self._ranks.index + 1) * rows]
+        return tensor[self._ranks.rows(len(tensor))]

@@ -1,139 +1,111 @@
 """Checkpoint folders: written whole or not at all, verified before use, and pruned only after a newer one stands."""
 
-import json
-import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skerry.errors import UsageError
-
-FORMAT = 1
-STATE_FILE = "state.json"
+from skerry.training import distcp, manifest
+from skerry.training.atomic import atomic_folder, if_disk_fails, remove
+from skerry.training.atomic import write_atomically as write_atomically
+from skerry.training.manifest import Damaged, File, Manifest
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One step's folder, with what its state.json holds."""
+
     folder: Path
     step: int
     score: float | None
     state: dict[str, Any]
-
-
-def write_atomically(path: Path, text: str) -> None:
-    with atomic_file(path) as partial:
-        partial.write_text(text, encoding="utf-8")
-
-
-@contextmanager
-def atomic_file(target: Path) -> Iterator[Path]:
-    partial = target.with_name(f"{target.name}.partial")
-    yield partial
-    sync(partial)
-    partial.replace(target)
-    sync(target.parent)
-
-
-@contextmanager
-def atomic_folder(target: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `target` only once it is whole and on disk."""
-    partial, outgoing = target.with_name(f"{target.name}.partial"), target.with_name(f"{target.name}.outgoing")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for path in [*partial.rglob("*"), partial]:
-            sync(path)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
-    if target.exists():
-        shutil.rmtree(outgoing, ignore_errors=True)
-        target.rename(outgoing)
-    partial.rename(target)
-    sync(target.parent)
-    shutil.rmtree(outgoing, ignore_errors=True)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    format: int = manifest.FORMAT
+    files: dict[str, File] = field(default_factory=dict)
 
 
 class Checkpoints:
+    """A run's checkpoints. Making this only reads.
+
+    Only `newest` has been read to its end, since that takes minutes for a large model. The others in `whole` have
+    all their files, with the right sizes.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.whole: list[Checkpoint] = []  # oldest first
-        self.damaged: dict[Path, str] = {}
+        self.damaged: dict[Path, str] = {}  # with the causes
         for step, path in sorted((int(path.name[5:]), path) for path in folder.glob("step-*") if _is_named(path)):
             try:
-                self.whole.append(_read(path, step))
-            except (OSError, ValueError, KeyError) as error:
+                self.whole.append(_checkpoint(path, step, manifest.read(path)))
+            except (Damaged, OSError) as error:
                 self.damaged[path] = str(error)
+        while self.whole:
+            try:
+                _verify(self.whole[-1])
+                break
+            except (Damaged, OSError) as error:
+                self.damaged[self.whole.pop().folder] = str(error)
 
     @property
     def newest(self) -> Checkpoint | None:
         return self.whole[-1] if self.whole else None
 
-    @property
-    def best(self) -> Checkpoint | None:
-        scored = [checkpoint for checkpoint in self.whole if checkpoint.score is not None]
-        return max(scored, key=lambda checkpoint: checkpoint.score or 0.0, default=None)
-
     def set_aside_damaged(self) -> None:
         """Keep them for the user to look at, under names that no later resume reads."""
         for path in self.damaged:
-            shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+            remove(path.with_suffix(".damaged"))
             path.rename(path.with_suffix(".damaged"))
-        for path in [*self._folder.glob("step-*.partial"), *self._folder.glob("step-*.outgoing")]:
-            shutil.rmtree(path)
+        for pattern in ("step-*.partial", "step-*.outgoing"):
+            for leftover in list(self._folder.glob(pattern)):
+                remove(leftover)
 
     @contextmanager
     def writing(self, step: int, score: float | None, state: dict[str, Any]) -> Iterator[Path | None]:
         """Yields the folder for the tensors, or None if this step's are on disk already."""
-        target = self._folder / f"step-{step:06d}"
-        if self.newest and self.newest.step == step:
+        self._forget_deleted()
+        if (newest := self.newest) and newest.step == step and newest.format == manifest.FORMAT:
             yield None
-            _write_state(target, score, state)
-            self.whole.pop()
+            target = newest.folder
+            contents = Manifest(format=manifest.FORMAT, files=newest.files, score=score, state=state)
+            manifest.write(target, contents)
         else:
+            target = self._folder / f"step-{step:06d}"
+            if self._folder.parent.exists():  # else `atomic_folder` says that it is gone
+                with if_disk_fails(target):
+                    self._folder.mkdir(exist_ok=True)
             with atomic_folder(target) as folder:
                 yield folder
-                _write_state(folder, score, state)
-        self.whole.append(Checkpoint(target, step, score, state))
+                contents = Manifest(format=manifest.FORMAT, files=manifest.list_files(folder), score=score, state=state)
+                manifest.write(folder, contents)
+        self.whole = [checkpoint for checkpoint in self.whole if checkpoint.step != step]
+        self.whole.append(_checkpoint(target, step, contents))
 
-    def prune(self, keep: int, keep_best: bool) -> None:
-        best = self.best if keep_best else None
+    def prune(self, keep: int, best_step: int | None) -> None:
+        """Keep the newest `keep`, and that of `best_step`. The newest is sound: it was verified, or just written."""
+        self._forget_deleted()
         for checkpoint in self.whole[:-keep]:
-            if checkpoint is not best:
-                shutil.rmtree(checkpoint.folder.rename(checkpoint.folder.with_suffix(".outgoing")))
+            if checkpoint.step != best_step:
+                # Renamed first, so that a kill leaves no half of it under its own name.
+                remove(checkpoint.folder.rename(checkpoint.folder.with_suffix(".outgoing")))
                 self.whole.remove(checkpoint)
+
+    def _forget_deleted(self) -> None:
+        """A user who is short of space may delete some while the run goes on."""
+        self.whole = [checkpoint for checkpoint in self.whole if checkpoint.folder.exists()]
 
 
 def _is_named(path: Path) -> bool:
-    return re.fullmatch(r"step-\d+", path.name) is not None
+    return re.fullmatch(r"step-[0-9]+", path.name) is not None
 
 
-def _write_state(folder: Path, score: float | None, state: dict[str, Any]) -> None:
-    files = [path for path in folder.iterdir() if path.is_file() and not path.name.startswith(STATE_FILE)]
-    sizes = {path.name: path.stat().st_size for path in files}
-    write_atomically(
-        folder / STATE_FILE, json.dumps({"format": FORMAT, "files": sizes, "score": score, "state": state})
-    )
+def _checkpoint(folder: Path, step: int, contents: Manifest) -> Checkpoint:
+    return Checkpoint(folder, step, contents.score, contents.state, contents.format, contents.files)
 
 
-def _read(folder: Path, step: int) -> Checkpoint:
-    stored = json.loads((folder / STATE_FILE).read_bytes())
-    if stored["format"] != FORMAT:
-        raise UsageError(f"{folder} has checkpoint format {stored['format']}. It needs a newer Skerry.")
-    for name, size in stored["files"].items():
-        if (found := (folder / name).stat().st_size) != size:
-            raise ValueError(f"{name} has {found} bytes instead of {size}")
-    return Checkpoint(folder, step, stored["score"], stored["state"])
+def _verify(checkpoint: Checkpoint) -> None:
+    if checkpoint.format == 1:
+        distcp.verify(checkpoint.folder)
+    else:
+        manifest.verify_checksums(checkpoint.folder, checkpoint.files)

@@ -66,11 +66,10 @@ class Optimizer:
             self._adam.step()
         return norm
 
-    def state(self, with_parameters: bool) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Tensor]:
         """Keyed by "parameter/moment", so that it depends neither on the parameters' groups nor on the ranks."""
         state: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
             for key, tensor in self._adam.state[self.parts[name]].items():
                 state[f"{name}/{key}"] = tensor if key == "step" else placed_like(tensor, parameter)
-            state |= {name: parameter.detach()} if with_parameters else {}
         return state

@@ -25,6 +25,11 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         return [value]
 
+    def rows(self, length: int) -> slice:
+        """This rank's rows of a sharded tensor that has `length` of them, as FSDP cuts it."""
+        each = -(-length // self.count)
+        return slice(min(self.index * each, length), min((self.index + 1) * each, length))
+
 
 ALONE = Ranks()
 

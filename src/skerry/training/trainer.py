@@ -1,7 +1,6 @@
 """One training step: score, estimate, pack, take the loss, update."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -9,17 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed.checkpoint as distributed_checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 
 from skerry.algorithms import losses
 from skerry.algorithms.algorithm import Algorithm
 from skerry.algorithms.batch import Batch
 from skerry.algorithms.estimators import Floats
 from skerry.config import OptimizerConfig, TrainerConfig
-from skerry.errors import RunError, if_out_of_memory
+from skerry.errors import UsageError, if_out_of_memory
 from skerry.models.policy import Packed, Policy, Scores
+from skerry.models.routers import routers
 from skerry.runtime import allocator
+from skerry.training import manifest, trainer_state
 from skerry.training.anchor import Anchor
 from skerry.training.export import Chat
 from skerry.training.models import Models, Specs
@@ -52,7 +52,7 @@ class Trainer:
         self._outlet = Outlet(self.policy, ranks)
         self._anchor: Anchor | None = None  # an island's
         if checkpoint:
-            self._transfer(distributed_checkpoint.load, checkpoint)
+            self._restore(checkpoint)
         self._between_steps = True
         self._check: Callable[[], None] = lambda: None
 
@@ -125,19 +125,32 @@ class Trainer:
     def save(self, folder: Path, chat: Chat) -> None:
         allocator.trim()
         self.save_policy(folder, chat)
-        self._transfer(distributed_checkpoint.save, folder)
+        if not self._ranks.index:
+            manifest.seal(folder, [*folder.glob("model*.safetensors")])
+        trainer_state.save(self._state(), folder, self._ranks)
 
-    def _transfer(self, direction: Callable[..., Any], folder: Path) -> None:
+    def _restore(self, checkpoint: Path) -> None:
+        """What the checkpoint's run did not train starts fresh: a router that was frozen, or a new critic."""
+        state = self._state()
+        stored = trainer_state.load(state, checkpoint, self._ranks)
+        may_lack = [f"policy.{name}" for name in _routing(self.policy.model, self.policy)]
+        if self._critic:
+            may_lack += [f"critic.{name}" for name in _routing(self._critic, self._critic.body)]
+        had_critic = any(key.startswith("critic.") for key in stored)
+        for key in sorted(state.keys() - stored):
+            if key.partition("/")[0] not in may_lack and (had_critic or not key.startswith("critic.")):
+                raise UsageError(f"{checkpoint} holds no {key}. Resume with the model and the adapter that it had.")
+
+    def _state(self) -> dict[str, Tensor]:
         """The state that the policy's own files lack. An adapter is small, and is read back from here."""
-        state = {"policy": self._optimizer.state(with_parameters=bool(self.policy.adapter))}
-        if self._critic_optimizer:
-            state["critic"] = self._critic_optimizer.state(with_parameters=True)
-        try:
-            with warnings.catch_warnings(action="ignore"):  # that one process is not distributed
-                direction(state, checkpoint_id=folder, no_dist=not self._ranks.mesh)
-        except distributed_checkpoint.CheckpointException as error:  # which is no `Exception`
-            cause = next(iter(error.failures.values()))[0]
-            raise RunError(f"{folder}: {cause.__context__ or cause}") from None  # a full disk is in the context
+        policy = self._optimizer.state()
+        if self.policy.adapter:
+            policy |= _learned(self.policy.model, self.policy)
+        state = {f"policy.{key}": tensor for key, tensor in policy.items()}
+        if self._critic and self._critic_optimizer:
+            critic = self._critic_optimizer.state() | _learned(self._critic, self._critic.body)
+            state |= {f"critic.{key}": tensor for key, tensor in critic.items()}
+        return state
 
     def _pack(self, batch: Batch, episodes: Iterable[int], model: Policy) -> Update:
         return pack(batch, episodes, model, self._budget, self._ranks)
@@ -217,6 +230,19 @@ class Trainer:
     def _may_stop(self) -> None:
         if self._between_steps:
             self._check()
+
+
+def _routing(root: nn.Module, policy: Policy) -> set[str]:
+    """The names in `root` of the parameters that are trained or not as `trainer.freeze_router` says."""
+    inside = {parameter for router in routers(policy.model) for parameter in router.parameters()}
+    names = {name for name, parameter in root.named_parameters() if parameter in inside}
+    return {name for name in names if ".lora_" in name} if policy.adapter else names
+
+
+def _learned(root: nn.Module, policy: Policy) -> dict[str, Tensor]:
+    """The parameters that training may have changed. A router that is frozen now may have been trained before."""
+    routing = _routing(root, policy)
+    return {name: p.detach() for name, p in root.named_parameters() if p.requires_grad or name in routing}
 
 
 def _floats(column: Tensor | None) -> Any:
