@@ -1,6 +1,5 @@
 """Rows for supervised training: whole chats, or prompts with their completions."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from skerry.config import Config
@@ -8,7 +7,7 @@ from skerry.config_data import Source
 from skerry.data.rows import Rows
 from skerry.data.tasks import TaskSet, missing_column, prompt_problem
 from skerry.errors import UsageError
-from skerry.records import Message
+from skerry.records import Message, Prompt
 
 
 class ExampleSet(TaskSet):
@@ -36,13 +35,20 @@ class ExampleSet(TaskSet):
         whole = row.get(self._sft.messages)
         return whole or _as_chat(super()._prompt(row), "user") + _as_chat(row[self._completion(row)], "assistant")
 
+    def _question(self, row: dict[str, Any], prompt: Prompt) -> Any:
+        """The chat up to the first reply that is trained."""
+        chat = _as_chat(prompt, "user")
+        trained = range(len(chat) - self.replies(row), len(chat))
+        first_reply = next(index for index in trained if chat[index]["role"] == "assistant")
+        return super()._question(row, chat[:first_reply])
+
     def _is_chat(self, row: dict[str, Any]) -> bool:
         return bool(row.get(self._sft.messages)) or super()._is_chat(row)
 
     def _completion(self, row: dict[str, Any]) -> str:
         return self._sft.completion or ("completion" if "completion" in row else self._config.answer)
 
-    def _problem(self, row: dict[str, Any], needed: Mapping[str, str]) -> str | None:
+    def _problem(self, row: dict[str, Any]) -> str | None:
         prompt, column = self._config.prompt, self._sft.messages
         if row.get(column):
             value = row[column]
@@ -51,7 +57,7 @@ class ExampleSet(TaskSet):
         elif prompt not in row and not self._template:
             found = ", ".join(row)
             return f'no chat in "{column}" and no column "{prompt}" (found: {found}). Set sft.messages or data.prompt.'
-        elif problem := super()._problem(row, needed):
+        elif problem := super()._problem(row):
             return problem
         elif (column := self._completion(row)) not in row:
             return missing_column(row, self._sft.completion or "completion", "sft.completion", taken=prompt)

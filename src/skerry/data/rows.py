@@ -1,5 +1,6 @@
 """A source's rows. They stay in their file or in Arrow's memory, and become Python objects only when asked for."""
 
+import contextlib
 import hashlib
 import io
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
+
+from skerry.errors import UsageError
 
 MAX_ROW_CHARACTERS = 2**22
 MAX_NESTING = 200  # as in pydantic's JSON parser
@@ -36,11 +39,24 @@ class Rows:
 
     def scan(self, everything: bool = False) -> Iterator[tuple[int, Row]]:
         """All rows; or of very many, runs that are spread from the first to the last."""
-        starts: Any = range(0, self.count, RUN_ROWS)
+        for run in self._runs(everything):
+            yield from enumerate(self.between(run.start, run.stop), run.start)
+
+    def scan_readable(self, everything: bool = False) -> Iterator[tuple[int, Row]]:
+        """As `scan`, but a row that cannot be read is left out."""
+        for run in self._runs(everything):
+            try:
+                yield from enumerate(self.between(run.start, run.stop), run.start)
+            except UsageError:
+                for index in run:
+                    with contextlib.suppress(UsageError):
+                        yield index, self.get(index)
+
+    def _runs(self, everything: bool) -> list[range]:
+        starts: Sequence[int] = range(0, self.count, RUN_ROWS)
         if len(starts) > RUNS and not everything:
-            starts = (run * (self.count - RUN_ROWS) // (RUNS - 1) for run in range(RUNS))
-        for start in starts:
-            yield from enumerate(self.between(start, min(start + RUN_ROWS, self.count)), start)
+            starts = [run * (self.count - RUN_ROWS) // (RUNS - 1) for run in range(RUNS)]
+        return [range(start, min(start + RUN_ROWS, self.count)) for start in starts]
 
 
 class Fingerprint:
@@ -54,6 +70,21 @@ class Fingerprint:
 
     def __str__(self) -> str:
         return self._hash.hexdigest()
+
+
+def digest(value: Any) -> bytes:
+    """Eight bytes that stand for a value. Unlike a `Fingerprint`, it tells pictures apart."""
+    encoded = to_json(value, bytes_mode="base64", fallback=_describe)
+    return hashlib.blake2b(encoded, digest_size=8).digest()
+
+
+def _describe(value: Any) -> Any:
+    if not hasattr(value, "getpixel"):
+        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+    # A picture from a table is still encoded, and decoding them all would take minutes.
+    file = getattr(value, "fp", None)
+    content = file.getvalue() if isinstance(file, io.BytesIO) else value.tobytes()
+    return value.size, hashlib.sha256(content).hexdigest()
 
 
 def from_arrow(table: Any, name: str, folder: Path = Path()) -> Rows:

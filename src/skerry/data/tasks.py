@@ -1,16 +1,17 @@
 """Rows checked and turned into tasks."""
 
 import copy
+import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from skerry.config_data import DataConfig, Source
-from skerry.data import sources
+from skerry.data import holdout, sources
 from skerry.data.columns import Columns, Unreadable
-from skerry.data.rows import Fingerprint, Row, Rows
+from skerry.data.rows import Fingerprint, Row, Rows, digest
 from skerry.data.template import PromptTemplate
 from skerry.errors import UsageError, nearest
 from skerry.records import Prompt, Task
@@ -64,14 +65,60 @@ class TaskSet:
         images = tuple(map(self._located, self._images(row)))
         return Task(position, row, prompt, row.get(self._config.answer), images, self.cast)
 
-    def hold_out(self, share: float) -> Self:
-        """Gives up some of its tasks. They are the same for every seed, so that runs can be compared."""
+    @property
+    def content(self) -> str:
+        """A digest of the tasks that it holds now. Scores are comparable only between sets with the same one."""
+        tasks = hashlib.sha256(str(len(self)).encode())
+        for _, row, prompt in self._usable(everything=False):
+            tasks.update(digest([row, prompt, row.get(self._config.answer)]))
+        return tasks.hexdigest()
+
+    def prompt_keys(self) -> holdout.Keys:
+        """A number for each row, equal for rows that ask the same. It reads every row."""
+        keys = self._keys(self._question)
+        if not self._needs_prompt and (keys == keys[0]).all():
+            # An agent that makes its own messages tells such tasks apart by their other columns.
+            return self._keys(lambda row, prompt: row)
+        return keys
+
+    def hold_out(self, indices: holdout.Indices) -> Self:
+        """Gives up these rows, and returns them as a set of their own."""
         if len(self) < 2:
             raise UsageError(f"data.holdout: {self._rows.where(0)} is the only row, so none can be held out.")
-        order, held = np.random.RandomState(0).permutation(len(self)), copy.copy(self)
-        count = min(max(1, round(share * len(self))), len(self) - 1)
-        held._rows, self._rows = self._rows.only(order[:count]), self._rows.only(np.sort(order[count:]))
+        kept = np.setdiff1d(np.arange(len(self)), indices)
+        if not len(kept):
+            raise UsageError(
+                f"data.holdout: {self._rows.where(0)}: equal prompts stay on one side, which leaves no row of this "
+                "source to train on. Add other prompts, or give data.eval in place of data.holdout."
+            )
+        held = copy.copy(self)
+        held._rows = self._rows.only(indices)
+        self._rows = self._rows.only(kept)
         return held
+
+    def _keys(self, identity: Callable[[Row, Prompt], Any]) -> holdout.Keys:
+        keys = np.arange(len(self), dtype=np.int64)  # a bad row equals no other of its source
+        for index, row, prompt in self._usable(everything=True):
+            keys[index] = int.from_bytes(digest(identity(row, prompt)), signed=True)
+        return keys
+
+    def _question(self, row: Row, prompt: Prompt) -> Any:
+        """What the model is asked, in one form for text and for chats."""
+        if not prompt:
+            return row
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = [(message["role"], _trimmed(message.get("content")), message.get("tool_calls")) for message in chat]
+        return messages, [self._located(image) for image in self._images(row)]
+
+    def _usable(self, everything: bool) -> Iterator[tuple[int, Row, Prompt]]:
+        """Bad rows are left out here. They are named when they are drawn."""
+        for index, saved in self._rows.scan_readable(everything):
+            try:
+                row = self._columns.read(saved)
+                if not self._problem(row):
+                    yield index, row, self._prompt(row)
+            except (Unreadable, RecursionError):
+                continue
 
     def _read(self, source: Source | int, setting: str) -> Rows:
         split, names = (
@@ -83,7 +130,7 @@ class TaskSet:
     def _checked(self, index: int, saved: Row) -> tuple[Row, Prompt]:
         try:
             row = self._columns.read(saved)
-            if problem := self._problem(row, self._needed):
+            if problem := self._problem(row):
                 raise Unreadable(problem)
             return row, self._prompt(row)
         except (Unreadable, RecursionError) as error:
@@ -110,7 +157,7 @@ class TaskSet:
         is_path = isinstance(image, str) and image and not re.match(r"data:|\w+://", image)
         return str(self._rows.folder / image) if is_path else image
 
-    def _problem(self, row: dict[str, Any], needed: Mapping[str, str]) -> str | None:
+    def _problem(self, row: dict[str, Any]) -> str | None:
         prompt, answer = self._config.prompt, self._config.answer
         if self._template:
             if absent := min(self._template.names - row.keys(), default=None):
@@ -121,7 +168,7 @@ class TaskSet:
             return f'column "{prompt}" {problem}.'
         if self._config.images and self._config.images not in row:
             return missing_column(row, self._config.images, "data.images", taken=prompt)
-        for name, user in needed.items():
+        for name, user in self._needed.items():
             if name == "answer" and answer not in row:
                 return missing_column(row, answer, "data.answer", taken=prompt)
             if name == "answer" and row[answer] is None:
@@ -131,6 +178,10 @@ class TaskSet:
                 advice = f'Did you mean "{match}"?' if match else "Add the column, or give it in agent.args."
                 return f'{user} takes "{name}", but there is no such column (found: {", ".join(row)}). {advice}'
         return None
+
+
+def _trimmed(content: Any) -> Any:
+    return content.strip() if isinstance(content, str) else content
 
 
 def _image_parts(prompt: Prompt) -> Iterator[dict[str, Any]]:

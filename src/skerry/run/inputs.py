@@ -10,6 +10,7 @@ from skerry.agents.cast import Cast
 from skerry.config import Config
 from skerry.config_agent import AgentConfig
 from skerry.config_data import Source
+from skerry.data import holdout
 from skerry.data.order import TaskOrder, Tasks
 from skerry.data.tasks import TaskSet
 from skerry.errors import UsageError, suggestion
@@ -18,9 +19,12 @@ from skerry.rollout.scheduler import Plan
 
 
 class Inputs:
-    """The agents, rewards and tasks. A replay has none of them."""
+    """The agents, rewards and tasks. A replay has none of them.
 
-    def __init__(self, config: Config, training: bool) -> None:
+    `holdout_by_row` is for resuming a run of format 1, whose held-out rows were drawn without regard to their prompts.
+    """
+
+    def __init__(self, config: Config, training: bool, holdout_by_row: bool = False) -> None:
         check_model_folder(config.model)
         self._config, data = config, config.data
         self.casts: list[Cast] = []
@@ -42,7 +46,7 @@ class Inputs:
             raise UsageError("data.eval needs agent.reward, to score the model by.")
         self.train_sets = [self._tasks(source, "data.train") for source in train if training or data.holdout]
         self.eval_sets = {name: self._tasks(source, "data.eval") for name, source in evals.items()}
-        self.eval_sets |= held_out(self.train_sets, data.holdout)
+        self.eval_sets |= held_out(self.train_sets, data.holdout, holdout_by_row)
         self.has_images = any(tasks.has_images for tasks in [*self.train_sets, *self.eval_sets.values()])
 
     def _tasks(self, source: Source | int, setting: str) -> TaskSet:
@@ -56,11 +60,18 @@ class Inputs:
         return TaskSet(source, config.data, setting, cast.columns, cast.agent.needs_prompt, index)
 
 
-def held_out(sets: Sequence[Any], share: float) -> dict[str, Any]:
-    if share and not all(isinstance(tasks, TaskSet) for tasks in sets):
+def held_out(sets: Sequence[Any], share: float, holdout_by_row: bool = False) -> dict[str, Any]:
+    """Takes `share` of its rows away from each training set, and returns those as evaluation sets by name."""
+    if not share:
+        return {}
+    if not all(isinstance(tasks, TaskSet) for tasks in sets):
         raise UsageError("data.holdout does not work on a run's episodes. Give data.eval.")
+    if holdout_by_row:
+        chosen = [holdout.by_row(len(tasks), share) for tasks in sets]
+    else:
+        chosen = holdout.by_prompt([tasks.prompt_keys() for tasks in sets], share)
     names = ["test"] if len(sets) == 1 else [f"test-{number}" for number in range(1, len(sets) + 1)]
-    return {name: tasks.hold_out(share) for name, tasks in zip(names, sets, strict=True) if share}
+    return {name: tasks.hold_out(indices) for name, tasks, indices in zip(names, sets, chosen, strict=True)}
 
 
 def plan(config: Config, sets: Sequence[Tasks]) -> tuple[Plan, int]:
