@@ -9,11 +9,16 @@ from skerry.agents.rewards import Rewards
 from skerry.agents.tools import ToolAgent
 from skerry.config_agent import AgentConfig
 from skerry.errors import UsageError
+from skerry.runtime.code_digest import code_digest
+from skerry.runtime.pinned import one_version
 
 NEVER = 1e9  # seconds
 
 
 class Cast:
+    """An agent with its rewards. `code_digest` changes when the user's code that they run is edited."""
+
+    @one_version()
     def __init__(self, config: AgentConfig, system: str | None, debug: bool, is_scored: bool = True) -> None:
         if debug:  # a breakpoint must not run into a deadline
             config = config.model_copy(update=dict.fromkeys(("timeout", "tool_timeout"), NEVER))
@@ -31,6 +36,8 @@ class Cast:
         self.columns = self.rewards.columns | self.agent.columns
         if unused := config.args.keys() - self.rewards.takes - self.agent.takes:
             raise UsageError(f'agent.args.{min(unused)}: none of your functions takes "{min(unused)}".')
+        functions = [*config.tools, config.env, config.run, *(part.fn for part in config.reward.values())]
+        self.code_digest = code_digest(function for function in functions if function is not None)
 
     async def start(self, stack: AsyncExitStack) -> None:
         stack.push_async_callback(self.rewards.close)

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,12 +12,20 @@ from types import ModuleType
 from typing import Any
 
 from skerry.errors import RunError, UsageError, UserCodeFailed, suggestion
+from skerry.runtime.bytecode import Import
+from skerry.runtime.code_digest import Contents
+from skerry.runtime.pinned import MODULES, one_version
+from skerry.runtime.user_modules import pin_all_imported, pin_file, pin_import
 
 OUR_FRAMES = ("skerry.", "importlib", "_frozen", "contextlib")
 
 
+@one_version()
 def resolve(name: str | Callable[..., Any], setting: str, built_in: Mapping[str, str]) -> Callable[..., Any]:
+    """The function that a setting names or holds. The user's modules that it may import are pinned."""
     if callable(name):
+        if not MODULES.is_copy:
+            pin_all_imported(Contents(name).pin_modules())
         return name
     where, _, attribute = built_in.get(name, name).rpartition(":")
     problem = f'{setting} = "{name}"'
@@ -27,11 +34,11 @@ def resolve(name: str | Callable[..., Any], setting: str, built_in: Mapping[str,
         raise UsageError(
             f'{problem}: give {choices}"file.py:function" or "module:function".{suggestion(name, built_in)}'
         )
-    if where.endswith(".py") and not Path(where).is_file():
+    if where.endswith(".py") and not (Path(where).absolute() in MODULES.files or Path(where).is_file()):
         beside = [file.name for file in Path(where).parent.glob("*.py")]
         raise UsageError(f"{problem}: there is no file {where}.{suggestion(Path(where).name, beside)}")
     try:
-        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+        module = _import(where)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{problem}: importing {where} failed.\n{user_traceback(error)}") from None
     try:
@@ -100,18 +107,13 @@ def reraise_if_stopping(error: BaseException) -> None:
         raise error
 
 
-def _import_file(path: Path) -> ModuleType:
-    return _import_version(path, path.read_bytes())
-
-
-@functools.cache
-def _import_version(path: Path, source: bytes) -> ModuleType:
-    """Once for each content, so that a notebook's next run sees an edit."""
-    # Last on the path and under a name of its own, or a file called math.py would hide a library.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    module = ModuleType(f"skerry_user_{path.stem}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    exec(compile(source, path, "exec"), vars(module))
+def _import(where: str) -> ModuleType:
+    """Import a file or a module."""
+    name = pin_file(Path(where).absolute()) if where.endswith(".py") else where
+    if MODULES.is_copy:
+        return importlib.import_module(name)
+    pinned = [name] if name in MODULES.sources else pin_import(Import(name))
+    pin_all_imported(pinned)
+    module = importlib.import_module(name)
+    pin_all_imported(pinned)  # again, since it may have added to sys.path
     return module

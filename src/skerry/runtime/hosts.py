@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import cloudpickle
 
+from skerry.runtime.pinned import MODULES
 from skerry.runtime.worker import CALL, CANCEL, HEADER, REPLY, outcome
 
 SECRETS = ("SKERRY_TOKEN", "SKERRY_ENGINE_KEY")
@@ -134,10 +135,12 @@ class ProcessHost:
         self._reader = asyncio.create_task(self._read(process.replies))
 
     @classmethod
-    async def start(
-        cls, factory: Callable[..., Any], *args: Any, spawn: Callable[[], Awaitable[Process]] = LocalProcess.start
-    ) -> "ProcessHost":
-        guest = cloudpickle.dumps((factory, args))
+    async def start(cls, factory: Callable[..., Any], *args: Any) -> "ProcessHost":
+        """Start a local process whose guest is `factory(*args)`."""
+        return await cls.start_packed(pack(factory, *args), LocalProcess.start)
+
+    @classmethod
+    async def start_packed(cls, guest: bytes, spawn: Callable[[], Awaitable[Process]]) -> "ProcessHost":
         host = cls(await spawn())
         try:
             await host._exchange([guest], None)
@@ -211,6 +214,11 @@ class ProcessHost:
         if self.alive:
             self.alive = False
             self._process.kill()
+
+
+def pack(factory: Callable[..., Any], *args: Any) -> bytes:
+    """A guest as its process receives it: first the user's modules, since the rest may refer to them."""
+    return pickle.dumps(MODULES) + cloudpickle.dumps((factory, args))
 
 
 def _unpickled(body: bytes) -> tuple[Any, Any]:

@@ -72,6 +72,7 @@ class Worker:
 
     def _build(self, body: BinaryIO) -> None:
         with collector.importing():
+            pickle.load(body)  # installs the user's modules
             factory, args = pickle.load(body)
         self._guest = factory(*args)
 

@@ -8,12 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from skerry.config_agent import AgentConfig
 from skerry.errors import RunError, UsageError
 from skerry.runtime import ray_process
-from skerry.runtime.hosts import Host, LocalProcess, Process, ProcessHost, ThreadHost, WorkerDied, WorkerError
+from skerry.runtime.hosts import Host, LocalProcess, Process, ProcessHost, ThreadHost, WorkerDied, WorkerError, pack
 
 START_SECONDS = 600
 TRIES_IF_LOST = 3
@@ -31,7 +29,8 @@ class Workers:
     def __init__(
         self, setting: str, guest: tuple[Any, ...], size: int, grace: float, config: AgentConfig, local: Any = None
     ) -> None:
-        self._guest, self._grace, self._local = guest, grace, local
+        self._grace = grace
+        self._local = local
         self._spawn: Callable[[], Awaitable[Process]] = LocalProcess.start
         if config.ray and local is None:
             ray_process.connect(config.ray)
@@ -42,7 +41,7 @@ class Workers:
         self._shared: ProcessHost | None = None
         self._sharing = asyncio.Lock()
         try:
-            cloudpickle.dumps(guest if local is None else None)
+            self._guest = pack(*guest) if local is None else b""
         except Exception as error:
             raise UsageError(
                 f'{setting} cannot be sent to a worker process ({error}). Name it as "file.py:function", '
@@ -130,7 +129,7 @@ class Workers:
     async def _start(self) -> ProcessHost:
         try:
             async with asyncio.timeout(START_SECONDS):
-                host = await ProcessHost.start(*self._guest, spawn=self._spawn)
+                host = await ProcessHost.start_packed(self._guest, self._spawn)
         except (TimeoutError, WorkerDied, WorkerError, OSError) as error:
             cause = str(error) or f"no answer in {START_SECONDS} s"
             raise RunError(f"A worker process did not start: {cause}") from error
