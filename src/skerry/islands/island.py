@@ -1,7 +1,6 @@
 """An island's rules. To the training loop it is one more source of batches."""
 
 import asyncio
-import shutil
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -11,13 +10,14 @@ from skerry.config import Config
 from skerry.errors import Interrupted, RunError
 from skerry.islands import wire
 from skerry.islands.link import Link, Turned
-from skerry.islands.stay import Stay
+from skerry.islands.stay import DamagedDownload, Stay
 from skerry.records import Group
 from skerry.rollout.ledger import Ledger
 from skerry.rollout.scheduler import Scheduler
 from skerry.runtime.halt import Halt
 from skerry.runtime.hosts import Host
 from skerry.telemetry.tape import Tape
+from skerry.training.atomic import SameFolder, if_disk_fails, remove
 
 RESERVE_STEPS = 8  # of tasks, so that training goes on while the syncer is away
 MOST_REFUSALS = 5  # of pushes in a row
@@ -48,6 +48,7 @@ class Island:
         self._trainer, self._halt, self._pause, self._resume = trainer, halt, pause, resume
         self._reserve = (RESERVE_STEPS + config.rollout.max_staleness) * config.rollout.groups_per_step
         self._folder, self._link = Path(config.output or "", "island"), Link(config.islands, ledger.notice)
+        self._run_folder = SameFolder(self._folder.parent)
         self._stay: Stay | None = None
         self._round = self._refusals = 0
         self._trained: list[int] = []  # tasks since the last push
@@ -73,9 +74,11 @@ class Island:
         """Take the pool's weights in place of the island's own."""
         while True:
             await self._end_stay()
-            self._folder.mkdir()
+            self._run_folder.check()
+            with if_disk_fails(self._folder):
+                self._folder.mkdir()
             welcome = await self._link.post("join", self._hello)
-            self._stay = stay = Stay(self._link, welcome, self._folder, self._halt)
+            self._stay = stay = Stay(self._link, welcome, self._folder, self._run_folder, self._halt)
             self._discard(welcome["accepted_step"])
             self._tape.write("elastic_join", island=self._hello.island, round=welcome["round"])
             self._round = welcome["snapshot"]
@@ -150,7 +153,9 @@ class Island:
 
     async def _push(self, stay: Stay) -> None:
         path, ledger = self._folder / "push.safetensors", self._ledger
-        await self._timed("islands_codec", self._trainer.call("anchor", "write_change", path))
+        self._run_folder.check()
+        with if_disk_fails(path):
+            await self._timed("islands_codec", self._trainer.call("anchor", "write_change", path))
         held = {position for position, _ in ledger.draws.waiting} | {
             group.task.position for group in ledger.open.values()
         }
@@ -191,7 +196,11 @@ class Island:
         await self._catch_up(stay, stay.status["round"])
         if stay.turned:
             return
-        if (digest := await self._reset(stay, stay.status["final_digest"])) != stay.status["final_digest"]:
+        try:
+            digest = await self._reset(stay, stay.status["final_digest"])
+        except DamagedDownload:
+            digest = None
+        if digest != stay.status["final_digest"]:
             raise RunError("The final weights arrived damaged. The syncer's model/ has them.")
         await self._resume()
         self._tape.write("final_cut", round=self._round, digest=digest)
@@ -206,7 +215,8 @@ class Island:
         stay, self._stay = self._stay, None
         if stay:
             await stay.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        if self._run_folder.is_there():  # or it may be another run's
+            remove(self._folder)
 
     def _discard(self, accepted_step: int) -> None:
         """All that the syncer has not taken. Its tasks go to others."""
@@ -217,6 +227,11 @@ class Island:
 
     def _count_refusal(self, turned: Turned) -> None:
         self._refusals += turned.status != 410
+        if isinstance(turned, DamagedDownload):
+            if self._refusals >= MOST_REFUSALS:
+                raise RunError(f"This island cannot join: {turned} Restart the syncer, which repairs its files.")
+            self._ledger.notice(f"This island joins again, without its unmerged steps: {turned}")
+            return
         if self._refusals >= MOST_REFUSALS:
             raise RunError(f"The syncer has refused {MOST_REFUSALS} pushes in a row: {turned}")
         self._ledger.notice(f"The syncer turned this island down: {turned} It joins again, without its unmerged steps.")

@@ -13,6 +13,7 @@ import aiohttp
 from skerry.config_islands import IslandsConfig
 from skerry.errors import RunError, UsageError
 from skerry.islands import wire
+from skerry.training.atomic import if_disk_fails
 
 T = TypeVar("T")
 LEAVE_SECONDS = 10
@@ -65,7 +66,7 @@ class Link:
 
     async def download(self, path: str, target: Path) -> Path:
         """After a break it goes on from where it was."""
-        with target.open("wb") as file:
+        with if_disk_fails(target), target.open("wb") as file:
 
             async def save(response: aiohttp.ClientResponse) -> None:
                 async for chunk in response.content.iter_any():

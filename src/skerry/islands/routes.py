@@ -15,6 +15,7 @@ from skerry.islands import wire
 from skerry.islands.syncer import Refused, Syncer
 from skerry.runtime.halt import Halt
 from skerry.training import codec
+from skerry.training.atomic import DiskError
 
 M = TypeVar("M", bound=wire.Message)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -37,8 +38,11 @@ async def serve(syncer: Syncer, config: IslandsConfig, secret: str, stack: Async
             return web.Response(status=400, text=f"its request is malformed: {error.errors()[0]['msg']}.")
         except ConnectionError:
             raise web.HTTPBadRequest from None
+        except DiskError as error:
+            halt.trip(error)
+            raise web.HTTPServiceUnavailable from None
         except OSError as error:  # what is in memory may no longer be what is on disk
-            halt.trip(RunError(f"The syncer cannot write its folder: {error}"))
+            halt.trip(RunError(f"The syncer cannot write {syncer.weights.folder.path}: {error.strerror or error}."))
             raise web.HTTPServiceUnavailable from None
 
     app = web.Application(middlewares=[guard], client_max_size=2**24)

@@ -10,8 +10,17 @@ from skerry.draws import Draws
 from skerry.islands import wire
 from skerry.islands.link import Link, Turned
 from skerry.runtime.halt import Halt
+from skerry.training import checked_file
+from skerry.training.atomic import SameFolder
 
 LAST_ROUND_IS_OVER = 423
+
+
+class DamagedDownload(Turned):
+    """Joining again fetches the weights anew."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(422, f"its {name} is damaged, on the syncer's disk or on this island's.")
 
 
 @dataclass(frozen=True)
@@ -24,8 +33,9 @@ class Push:
 class Stay:
     """`turned` says why it has ended, if the syncer has ended it."""
 
-    def __init__(self, link: Link, welcome: dict[str, Any], folder: Path, halt: Halt) -> None:
+    def __init__(self, link: Link, welcome: dict[str, Any], folder: Path, run_folder: SameFolder, halt: Halt) -> None:
         self._link, self.status, self._folder, self._halt = link, welcome, folder, halt
+        self._run_folder = run_folder
         self.session: str = welcome["session"]
         self.turned: Turned | None = None
         self.fetched: dict[int, Path] = {}  # changes that are here but not applied, by round
@@ -40,7 +50,7 @@ class Stay:
         return bool(self.turned or self.status["final_digest"])
 
     async def snapshot(self, round: int) -> Path:
-        return await self._link.download(f"{self.session}/snapshot/{round}", self._folder / "snapshot.safetensors")
+        return await self._download("snapshot", round)
 
     def begin(self, round: int, draws: Draws, reserve: int, on_lease: Callable[[], None]) -> None:
         """The island has the weights of `round`."""
@@ -85,9 +95,15 @@ class Stay:
             while self.status["round"] <= round:
                 await self._changed.wait()
             round += 1
-            target = self._folder / f"change-{round}.safetensors"
-            self.fetched[round] = await self._link.download(f"{self.session}/change/{round}", target)
+            self.fetched[round] = await self._download("change", round)
             self._announce()
+
+    async def _download(self, kind: str, round: int) -> Path:
+        self._run_folder.check()
+        path = await self._link.download(f"{self.session}/{kind}/{round}", self._folder / f"{kind}-{round}.safetensors")
+        if not await asyncio.to_thread(checked_file.is_sound, path):
+            raise DamagedDownload(f"{kind} of round {round}")
+        return path
 
     async def _lease(self, draws: Draws, reserve: int, on_lease: Callable[[], None]) -> None:
         seen, draws.on_draw = 0, self._announce

@@ -59,7 +59,8 @@ class Syncer:
         for event in history:
             self._pool.apply(event)
         rounds = [event["shares"] for event in history if event["event"] == "round_merged"]
-        await self._compute(self.weights.restore, rounds)
+        for text in await self._compute(self.weights.restore, rounds):
+            self._tape.write("notice", text=text)
         self._heard = dict.fromkeys(self._pool.members, self._clock())
 
     async def run(self) -> None:
@@ -82,6 +83,7 @@ class Syncer:
         while self._pool.members:
             await self._wait(self._next_expiry())
             self._expire()
+        self.weights.folder.check()  # the export follows
 
     def join(self, request: wire.Join) -> dict[str, Any]:
         theirs, ours = request.settings | {"data.train": request.data}, {"data.train": self._pool.data or request.data}
@@ -216,11 +218,13 @@ class Syncer:
         # By the whole pool, so that a push moves the weights as far whoever else has arrived.
         groups = sum(len(push["tasks"]) for push in pushes.values()) + sum(member.groups for member in self._absent())
         shares = {name: len(push["tasks"]) / groups for name, push in pushes.items()}
-        names, pool, started = (
-            [push["name"] for push in pushes.values()],
-            len(pushes) + len(self._absent()),
-            self._clock(),
-        )
+        names = [push["name"] for push in pushes.values()]
+        pool = len(pushes) + len(self._absent())
+        started = self._clock()
+        for push in await self._compute(self.weights.damaged_pushes, pushes):
+            shares[push] = 0.0
+            text = f"A push of {pushes[push]['name']} was damaged on this disk. Round {round} leaves it out."
+            self._tape.write("notice", text=text)
         size = await self._compute(self.weights.merge, round, shares)
         facts = {"names": names, "pool": pool, "groups": sum(len(push["tasks"]) for push in pushes.values())}
         facts |= {"bytes_in": sum(push["bytes"] for push in pushes.values()), "bytes": size}

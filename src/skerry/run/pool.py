@@ -16,7 +16,9 @@ from skerry.errors import UsageError
 from skerry.islands import routes, wire
 from skerry.islands.merge import Globals
 from skerry.islands.syncer import Syncer
+from skerry.models.loading import load_config
 from skerry.run.folder import fixed_settings, refuse_changes
+from skerry.run.inputs import Inputs
 from skerry.run.model_files import ModelFiles
 from skerry.run.tracking import track
 from skerry.runtime.device_thread import DeviceThread
@@ -67,11 +69,13 @@ def _fingerprint(model: str) -> str:
 def run_syncer(config: Config, folder: Path, history: list[tape.Event], console: Console) -> None:
     # It never runs the model, so it needs no GPU, and exact weights cost it nothing.
     config = config.model_copy(update={"device": "cpu", "precision": "fp32"})
-    files, settings = ModelFiles(config, has_images=False), shared_settings(config)
+    files, settings = ModelFiles(config, _has_images(config)), shared_settings(config)
     fixed = {"command": "syncer"} | settings
     if history:
         refuse_changes(fixed, tape.last_start(history)["fixed"], folder)
-    models = Models(Specs(files.spec), TrainerConfig(), False, None, ALONE)
+    # Of [trainer], only this decides which parameters the islands train. The rest is each one's hardware.
+    trainer = TrainerConfig(freeze_router=config.trainer.freeze_router)
+    models = Models(Specs(files.spec), trainer, False, None, ALONE)
     weights, device, halt = Globals(dict(models.policy.weights()), config.islands, folder), DeviceThread(), Halt()
 
     async def main() -> None:
@@ -101,3 +105,16 @@ def run_syncer(config: Config, folder: Path, history: list[tape.Event], console:
         write_atomically(folder / "config.toml", config_file.dumps(config))
         device.run(halt.guard(main()), halt)
     console.say(f"Finished. The model is in {folder / 'model'}")
+
+
+def _has_images(config: Config) -> bool:
+    """Whether the islands' tasks have images. They are read only where that decides if a vision tower is trained."""
+    if config.vision is not None or not hasattr(load_config(config.model), "vision_config"):
+        return False
+    try:
+        return Inputs(config, training=True).has_images
+    except UsageError as error:
+        raise UsageError(
+            f"{error} The syncer reads the tasks only to see if they have images. "
+            "To spare it that, set vision to true or false for the whole pool."
+        ) from error

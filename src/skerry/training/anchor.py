@@ -1,14 +1,27 @@
 """An island's copy of the global weights that it last received, and its own weights' change since then."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
+from skerry.errors import UsageError
 from skerry.models.policy import Policy
-from skerry.training import codec
+from skerry.training import checked_file, codec
 from skerry.training.ranks import Ranks, local, placed_like, whole
+
+
+def check_same_parameters(weights: Mapping[str, Tensor], snapshot: Path) -> None:
+    """Raises unless the pool whose `snapshot` this is trains just these parameters."""
+    ours = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    theirs = {key.removeprefix("weights/"): shape for key, shape in checked_file.shapes(snapshot).items()}
+    if ours != theirs:
+        name = min(ours.items() ^ theirs.items())[0]
+        raise UsageError(
+            f"The pool trains other parameters: {name:.200} is {theirs.get(name, 'not trained')} there, and "
+            f"{ours.get(name, 'not trained')} here. Use the pool's model, vision, [lora] and trainer.freeze_router."
+        )
 
 
 class Anchor:
@@ -20,10 +33,11 @@ class Anchor:
 
     def reset(self, snapshot: Path | None) -> str:
         """Give up the island's own change, after taking `snapshot` as the anchor. Returns the weights' digest."""
+        if snapshot:
+            check_same_parameters(self._weights, snapshot)
         for name, tensor in self._weights.items():
             if snapshot:
-                with safe_open(snapshot, "pt") as file:
-                    self._anchor[name].copy_(self._own(file.get_tensor(f"weights/{name}")))
+                self._anchor[name].copy_(self._own(checked_file.read(snapshot, f"weights/{name}")))
             local(tensor).copy_(self._anchor[name])
         return codec.digest(map(whole, self._weights.values()))
 

@@ -15,7 +15,22 @@ DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
 class DiskError(RunError):
-    """A disk is full, or takes no writes."""
+    """A place takes no writes: its disk is full or broken, or its folder is gone."""
+
+
+class SameFolder:
+    """The folder that a path names now. While a file in it is open, no new folder can pass for it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._identity = path.stat()
+
+    def is_there(self) -> bool:
+        return self.path.exists() and os.path.samestat(self.path.stat(), self._identity)
+
+    def check(self) -> None:
+        if not self.is_there():
+            raise _deleted(self.path)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -50,10 +65,14 @@ def atomic_folder(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def if_disk_fails(place: Path) -> Iterator[None]:
-    """Turns any library's report of a full or broken disk into one line."""
+    """Turns any library's report of a full or broken disk, or of a folder that is gone, into one line."""
     try:
         yield
+    except DiskError:
+        raise
     except Exception as error:
+        if not place.parent.exists():
+            raise _deleted(place.parent) from error
         if cause := _disk_error(error):
             raise DiskError(f"Cannot write {place}: {cause}. Make room on that disk, or move the folder.") from error
         raise
@@ -81,10 +100,7 @@ def _partial_folder(target: Path) -> Iterator[Path]:
     for leftover in target.parent.glob(f"{glob.escape(target.name)}.*partial"):  # of a run that was killed
         remove(leftover)
     partial = target.with_name(f"{target.name}.{secrets.token_hex(4)}.partial")
-    try:
-        partial.mkdir()
-    except FileNotFoundError:
-        raise _deleted(target) from None
+    partial.mkdir()
     try:
         yield partial
     finally:
@@ -97,29 +113,25 @@ def _synced_in_place(folder: Path) -> Iterator[None]:
 
     That its path exists proves nothing: transformers makes every missing folder on the way to a file.
     """
-    before = {path: path.stat() for path in [folder, *folder.absolute().parents]}
+    folders = [SameFolder(path) for path in [folder, *folder.absolute().parents]]
     held = os.open(folder, os.O_RDONLY)  # so that no new folder gets its inode's number
-
-    def is_same(path: Path) -> bool:
-        return path.exists() and os.path.samestat(path.stat(), before[path])
-
     try:
         yield
         for path in [*folder.rglob("*"), folder]:
             sync(path)
     finally:
-        replaced = [path for path in before if not is_same(path)]
+        replaced = [each.path for each in folders if not each.is_there()]
         os.close(held)
         if replaced:
             remove(folder)
             for parent in replaced[1:]:
                 with suppress(OSError):  # it is not empty, so it is another run's
                     parent.rmdir()
-            raise _deleted(folder) from None
+            raise _deleted(replaced[-1]) from None
 
 
-def _deleted(path: Path) -> RunError:
-    return RunError(f"{path.parent} was deleted or moved while this run was writing it, so the run has stopped.")
+def _deleted(folder: Path) -> DiskError:
+    return DiskError(f"{folder} was deleted or moved while this run was writing it, so the run has stopped.")
 
 
 def _disk_error(error: BaseException | None) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skerry.training import distcp, manifest
+from skerry.training import distcp, manifest, policy_files
 from skerry.training.atomic import atomic_folder, if_disk_fails, remove
 from skerry.training.atomic import write_atomically as write_atomically
 from skerry.training.manifest import Damaged, File, Manifest
@@ -72,9 +72,8 @@ class Checkpoints:
             manifest.write(target, contents)
         else:
             target = self._folder / f"step-{step:06d}"
-            if self._folder.parent.exists():  # else `atomic_folder` says that it is gone
-                with if_disk_fails(target):
-                    self._folder.mkdir(exist_ok=True)
+            with if_disk_fails(self._folder):
+                self._folder.mkdir(exist_ok=True)
             with atomic_folder(target) as folder:
                 yield folder
                 contents = Manifest(format=manifest.FORMAT, files=manifest.list_files(folder), score=score, state=state)
@@ -109,3 +108,4 @@ def _verify(checkpoint: Checkpoint) -> None:
         distcp.verify(checkpoint.folder)
     else:
         manifest.verify_checksums(checkpoint.folder, checkpoint.files)
+    policy_files.verify(checkpoint.folder)

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
+
+from skerry.training import checked_file
 
 BLOCK, HALF, LEVELS = 64, 32, 7
 BLOCKS_AT_ONCE = {"cpu": 2**12, "cuda": 2**20}  # a CPU's stay in its cache
@@ -46,7 +47,7 @@ def add_(target: Tensor, change: Encoded, factor: float = 1.0) -> Tensor:
 
 
 def write(path: Path, changes: Mapping[str, Encoded]) -> None:
-    save_file(
+    checked_file.save(
         {
             f"{name}/{kind}": part
             for name, change in changes.items()
@@ -64,7 +65,7 @@ def read(path: Path, name: str) -> Encoded:
 
 def most_bytes(sizes: Mapping[str, int]) -> int:
     """Of a file with changes for tensors of these sizes."""
-    return sum(-(-size // BLOCK) * (HALF + 2) + 2 * len(name.encode()) + 256 for name, size in sizes.items()) + 64
+    return sum(-(-size // BLOCK) * (HALF + 2) + 2 * len(name.encode()) + 256 for name, size in sizes.items()) + 128
 
 
 def problem(path: Path, sizes: Mapping[str, int]) -> str | None:
@@ -83,7 +84,7 @@ def problem(path: Path, sizes: Mapping[str, int]) -> str | None:
                     return f"its change to {name} is not finite, or absurdly large"
     except SafetensorError as error:
         return f"it is no safetensors file ({error})"
-    return None
+    return None if checked_file.is_sound(path) else "it does not match its checksum"
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

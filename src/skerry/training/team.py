@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,10 +20,12 @@ import cloudpickle
 
 from skerry.config_engine import TrainerConfig
 from skerry.errors import RunError, SkerryError
+from skerry.runtime import streams
 from skerry.runtime.halt import Halt
 from skerry.runtime.hosts import ProcessHost, WorkerDied
 
 PULSE_SECONDS = 5
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def torchrun_ranks() -> int:
@@ -45,9 +48,10 @@ def is_follower() -> bool:
 def follow(config: TrainerConfig) -> None:
     """Be one of torchrun's later ranks until the first has finished."""
     # The first rank decides when to stop, and needs this one to save.
-    before = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
     try:
-        Member(config.timeout).follow()
+        with contextlib.redirect_stdout(streams.forgiving(1)), contextlib.redirect_stderr(streams.forgiving(2)):
+            Member(config.timeout).follow()
     except RuntimeError as error:
         raise RunError(f"Rank {os.environ['RANK']} failed: {error}") from error
     finally:
@@ -199,6 +203,12 @@ class Team:
 
 class _Seat:
     """A process that is to be a rank."""
+
+    def __init__(self) -> None:
+        # A signal may go to every process of a job, and a terminal may close. The run then needs its ranks to save.
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: None)
+        sys.stdout = sys.stderr = streams.forgiving(2)
 
     def join(self, seat: tuple[Any, ...]) -> None:
         member = Member(*seat)
