@@ -125,13 +125,13 @@ def task_at(position):
 
 
 class Bench:
-    """One run's rollout side. `step` stands in for the training loop."""
+    """One run's rollout side. `step` stands in for the training loop, and `section` has more of [agent]."""
 
-    def __init__(self, folder, agent=None, reward=parity, engine=None, timeout=600.0, plan=None, **rollout):
+    def __init__(self, folder, agent=None, reward=parity, engine=None, timeout=600.0, plan=None, section=(), **rollout):
         self.folder, self.engine = Path(folder), engine or ScriptedEngine()
         self.config = RolloutConfig(**{"groups_per_step": 2, "group_size": 2, "max_new_tokens": 2} | rollout)
         self._agent, self._plan = Script(agent or answer), Plan(task_at, **plan or {})
-        self._section = AgentConfig(reward=reward, timeout=timeout)
+        self._section = AgentConfig(reward=reward, timeout=timeout, **dict(section))
         self._rewards = Rewards(self._section, local=True)
         self.listener = lambda event: None
 

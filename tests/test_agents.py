@@ -144,7 +144,7 @@ def test_a_limit_ends_an_episode_as_truncated_and_it_is_kept(tmp_path, settings,
 @pytest.mark.parametrize("is_async", [False, True], ids=["plain", "async"])
 @pytest.mark.parametrize(("fault", "reason"), [("loop", "timeout"), ("crash", "agent_error"), ("exit", "agent_error")])
 def test_an_environment_that_loops_or_crashes_costs_one_episode(tmp_path, is_async, fault, reason):
-    episodes = Puppet(["a"]).play(3, env=game(tmp_path, is_async, fault), **QUICK)
+    episodes = Puppet(["a"]).play(3, env=game(tmp_path, is_async, fault), on_timeout="drop", **QUICK)
     assert [(episode.drop_reason, episode.reward) for episode in episodes] == [(None, 1.5), (reason, None), (None, 1.5)]
     assert [len(episodes[index].turns) for index in (0, 2)] == [3, 3]
     assert (tmp_path / "closed-1").exists() == (fault == "exit" or (fault == "loop" and not is_async))
@@ -158,7 +158,8 @@ def test_an_async_reward_that_blocks_or_crashes_costs_one_episode(fault):
         await asyncio.sleep(0)
         return misbehave(fault) if answer == 1 else 1
 
-    assert [episode.reward for episode in Puppet(["a"]).play(3, reward=reward, timeout=2)] == [1, None, 1]
+    episodes = Puppet(["a"]).play(3, reward=reward, timeout=2)
+    assert [episode.reward for episode in episodes] == [1, 0 if fault == "block" else None, 1]
 
 
 def test_a_timeout_can_be_a_reward(tmp_path):

@@ -60,7 +60,7 @@ def test_an_episodes_own_time_adds_up_across_turns(tmp_path):
             await pass_time(4)
             await answer(task, session)
 
-    assert train(Bench(tmp_path, agent, timeout=10), 1) == [[1, 2]]
+    assert train(Bench(tmp_path, agent, timeout=10, section={"on_timeout": "drop"}), 1) == [[1, 2]]
     assert drops(tmp_path, "episodes") == {"timeout": 2}
 
 

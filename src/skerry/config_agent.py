@@ -40,8 +40,11 @@ class AgentConfig(Section):
     """An episode is correct at or above this."""
     timeout: PositiveFloat = 600.0
     """Seconds for an episode's own work, and for each reward call. Waits for the engine or a worker do not count."""
-    on_timeout: Literal["drop"] | float = "drop"
-    """What becomes of an episode that runs past that: it is dropped, or is trained with this reward."""
+    on_timeout: Literal["lowest", "drop"] | float = "lowest"
+    """The reward of an episode that runs past that, or whose reward call does. "lowest" is the lowest in its group,
+    or 0 if that is lower. "drop" leaves the episode out of training."""
+    on_limit: Literal["lowest"] | float = "lowest"
+    """The reward of an episode that runs out of context, turns or tokens, and that nothing has scored."""
     cleanup_seconds: PositiveFloat = 15.0
     """The time that a cancelled agent, or an environment's close(), gets before its process is killed."""
     max_turns: PositiveInt = 64

@@ -83,7 +83,9 @@ class Episode:
     turn_rewards: list[float] = field(default_factory=list)  # an environment's
     images: dict[str, bytes] = field(default_factory=dict)  # by digest
     limited: bool = False  # a limit on turns, tokens or time ended it
-    spoiled: bool = False  # the model left it with no score, so its reward is its group's lowest, or 0 if that is lower
+    failure: Literal["limit", "timeout"] | None = None  # what left it with no score, if it is trained as a failure
+    spoiled: bool = False  # it is such a failure, and no setting names its reward: it has its group's lowest, or 0
+    unfinished_thinking: bool = False  # the last prompt opened the thinking, and the reply never closed it
 
     @property
     def action_tokens(self) -> int:

@@ -3,9 +3,11 @@
 import asyncio
 import functools
 import math
+import re
 from dataclasses import dataclass
 
 from skerry.agents.agent import Agent
+from skerry.agents.failures import mark_timeout
 from skerry.agents.rewards import Rewards
 from skerry.agents.session import Sampler, Session
 from skerry.config_agent import AgentConfig
@@ -13,6 +15,9 @@ from skerry.errors import ContextOverflow, ImageCut, LimitReached, MediaUnresolv
 from skerry.records import Episode, EpisodeDrop, Group, Task, derive_seed
 from skerry.runtime.functions import reraise_if_stopping, user_traceback
 from skerry.runtime.hosts import Host, WorkerDied, WorkerError
+
+# How an overflow reads in a traceback: from session.chat, from OpenAI's clients and from Anthropic's.
+OVERFLOW_WORDS = re.compile("no room for a reply|maximum context length|prompt is too long|request_too_large")
 
 
 @dataclass(frozen=True)
@@ -60,10 +65,11 @@ class Player:
         except BaseException as error:
             reraise_if_stopping(error)
             if session.clock.expired:
-                self._timed_out(episode)
+                mark_timeout(episode, self.config, f"An episode ran past agent.timeout = {self.config.timeout:g} s.")
+                episode.limited |= episode.failure is not None
             elif isinstance(error, WorkerDied):
                 episode.drop_reason, episode.error = "agent_error", f"The agent failed: {error}."
-            elif not _refused(session.refusal or error, episode):
+            elif not _refused(_cause(error, session), episode):
                 has_traceback = isinstance(error, SkerryError | WorkerError)
                 episode.drop_reason, episode.error = (
                     "agent_error",
@@ -72,29 +78,28 @@ class Player:
         finally:
             session.close()
         if defect := not episode.drop_reason and _defect(episode):
-            episode.drop_reason, episode.reward, episode.success = defect, None, None
+            episode.drop_reason = defect
         return episode
 
-    def _timed_out(self, episode: Episode) -> None:
-        episode.error = f"An episode ran past agent.timeout = {self.config.timeout:g} s."
-        if self.config.on_timeout == "drop" or not episode.turns:
-            episode.drop_reason = "timeout"
-        else:
-            episode.limited, episode.reward = True, self.config.on_timeout
-            episode.success = None if self.config.success else episode.reward
+
+def _cause(error: BaseException, session: Session) -> BaseException:
+    """The refusal that an agent died of, or else its error. With parallel calls, that need not be the last request."""
+    if session.overflow and OVERFLOW_WORDS.search(str(error)):
+        return session.refusal or session.overflow
+    return session.refusal or error
 
 
 def _refused(cause: BaseException, episode: Episode) -> bool:
     """If the episode ended because the session refused a request, note what that means for it."""
-    if isinstance(cause, ImageCut | MediaUnresolved):
-        episode.drop_reason = "vlm_truncation" if isinstance(cause, ImageCut) else "vlm_media_unresolved"
+    if isinstance(cause, MediaUnresolved):
+        episode.drop_reason = "vlm_media_unresolved"
     elif not isinstance(cause, ContextOverflow | LimitReached):
         return False
     elif episode.turns:
         episode.limited = True
         return True
     else:
-        episode.drop_reason = "prompt_too_long"
+        episode.drop_reason = "vlm_truncation" if isinstance(cause, ImageCut) else "prompt_too_long"
     episode.error = str(cause)
     return True
 

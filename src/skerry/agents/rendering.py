@@ -17,6 +17,8 @@ from skerry.records import Message
 Tools = Sequence[dict[str, Any]]
 DIGEST_MARK = "\U000f5e77"  # a private-use character: in rendered text, it and a digest follow each image
 PROBE = "probe_0f3a"
+THINK_START = "<think>"
+THINK_END = "</think>"
 
 
 class Renderer:
@@ -42,7 +44,9 @@ class Renderer:
         # A tokenizer never merges across these, so the pieces between them can be encoded one by one.
         borders = {token.content for token in added if token.special and not (token.lstrip or token.normalized)}
         self._borders = re.compile(_any_of(borders | ({self._image} if self._image else set())))
-        self._special = re.compile(_any_of({token.content for token in added if token.special}))
+        # Thinking tags stay in a reply even if they are special, since rewards find the final answer by them.
+        hidden = {token.content for token in added if token.special} - {THINK_START, THINK_END}
+        self._special = re.compile(_any_of(hidden))
         self._added = re.compile(_any_of({token.content for token in added}))
         if template_file is not None:
             try:

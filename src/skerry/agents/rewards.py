@@ -1,13 +1,15 @@
 """Scoring episodes, in worker processes."""
 
+import asyncio
 import copy
 import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
+from skerry.agents.failures import mark_timeout, score_failures
 from skerry.agents.reward_parts import RewardPart, RewardParts, failed
-from skerry.agents.scores import record
+from skerry.agents.scores import Score, record
 from skerry.config_agent import AgentConfig
 from skerry.records import Episode, Message, Task
 from skerry.runtime.hosts import WorkerDied, WorkerError
@@ -47,20 +49,42 @@ class Rewards:
             "solution_str": episode.completion,  # verl's name
             "messages": episode.messages,
             "truncated": episode.truncated,
+            "unfinished_thinking": episode.unfinished_thinking,
             "seed": seed,
         }
         for part in self._parts.values():
             if not part.per_group and _is_open(episode):
-                await self._apply(part, arguments, [episode])
+                scores = await self._call(part, arguments, 1)
+                self._record(part, episode, scores[0] if scores else None)
 
     async def score_group(self, task: Task, episodes: Sequence[Episode]) -> None:
-        """Run the functions in TRL's form, then add up each episode's parts."""
+        """Run the functions in TRL's form, add up each episode's parts, and give the failures their rewards."""
         for part in self._parts.values():
             if part.per_group and (usable := [episode for episode in episodes if _is_open(episode)]):
-                await self._apply(part, self._trl_arguments(task, usable), usable)
-        for episode in episodes:
-            if _is_open(episode) and self._weights:
-                self._total(episode)
+                scores = await self._call_together(part, task, usable) or await self._call_apart(part, task, usable)
+                for episode, score in zip(usable, scores, strict=True):
+                    self._record(part, episode, score)
+        if not self._weights:  # distillation needs no rewards
+            return
+        for episode in filter(_is_open, episodes):
+            self._total(episode)
+        score_failures(episodes, self._config)
+
+    async def _call_together(self, part: RewardPart, task: Task, episodes: Sequence[Episode]) -> list[Score] | None:
+        return await self._call(part, self._trl_arguments(task, episodes), len(episodes))
+
+    async def _call_apart(self, part: RewardPart, task: Task, episodes: Sequence[Episode]) -> list[Score | None]:
+        """Score a group whose call timed out. Only the episodes that also time out alone get None."""
+        if len(episodes) == 1:
+            return [None]
+        alone = await asyncio.gather(*(self._call_together(part, task, [episode]) for episode in episodes))
+        scores = [result[0] if result else None for result in alone]
+        innocent = [index for index, score in enumerate(scores) if score is not None]
+        if 1 < len(innocent) < len(episodes):  # together again, since the function may compare them
+            together = await self._call_together(part, task, [episodes[index] for index in innocent])
+            for index, score in zip(innocent, together or (), strict=False):
+                scores[index] = score
+        return scores
 
     def _trl_arguments(self, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
         columns = task.row | {"prompts": task.prompt} | ({} if task.answer is None else {"answer": task.answer})
@@ -72,30 +96,38 @@ class Rewards:
             "trainer_state": self.trainer_state,
         }
 
-    async def _apply(self, part: RewardPart, arguments: dict[str, Any], episodes: Sequence[Episode]) -> None:
-        arguments, seconds, count = part.signature.select(arguments), self._config.timeout, len(episodes)
+    async def _call(self, part: RewardPart, arguments: dict[str, Any], count: int) -> list[Score] | None:
+        """The scores of `count` episodes, or None if the call timed out."""
+        arguments = part.signature.select(arguments)
         if self._local:  # so that here too the function cannot change what is stored, or what its siblings get
             arguments = copy.deepcopy(arguments)
-        method, timed_out = "score_async" if part.is_async else "score", False
+        method = "score_async" if part.is_async else "score"
         try:
-            scores = await self._workers.call(part.is_async, seconds, method, part.name, arguments, count)
+            return await self._workers.call(part.is_async, self._config.timeout, method, part.name, arguments, count)
         except TimeoutError:
-            scores, timed_out = failed(f"it ran past agent.timeout = {seconds:g} s", count), True
+            return None
         except (WorkerDied, WorkerError) as error:
-            scores = failed(str(error), count)
-        for episode, score in zip(episodes, scores, strict=True):
+            return failed(str(error), count)
+
+    def _record(self, part: RewardPart, episode: Episode, score: Score | None) -> None:
+        if score is None:
+            cause = f'The reward "{part.name}" ran past agent.timeout = {self._config.timeout:g} s.'
+            mark_timeout(episode, self._config, cause)
+        else:
             record(episode, part.name, score, self._weights)
-            if timed_out:
-                episode.drop_reason = "timeout"
 
     def _total(self, episode: Episode) -> None:
         terms = [weight * episode.parts[name] for name, weight in self._weights.items() if name in episode.parts]
         success = self._config.success
-        if not terms:
+        lost_a_part = episode.truncated and len(terms) < len(self._weights)  # and with it, perhaps, its success
+        if not terms and episode.truncated:
+            episode.failure = "limit"
+            episode.error = "An episode ran out of context, turns or tokens, and nothing scored it."
+        elif not terms:
             episode.drop_reason = "unscored"
         elif not math.isfinite(sum(terms)):
             episode.drop_reason, episode.error = "reward_error", f"The weighted sum of {terms} is not finite."
-        elif success and success not in episode.parts and success not in self._weights:
+        elif success and success not in episode.parts and success not in self._weights and not lost_a_part:
             episode.drop_reason = "reward_error"
             episode.error = f'agent.success = "{success}", but the rewards gave only: {", ".join(episode.parts)}.'
         else:
@@ -104,8 +136,8 @@ class Rewards:
 
 
 def _is_open(episode: Episode) -> bool:
-    """One that timed out may have its reward already."""
-    return episode.drop_reason is None and episode.reward is None
+    """Whether the episode is still to be scored."""
+    return episode.drop_reason is None and episode.failure is None
 
 
 def _replies(prompt: list[Message], episode: Episode) -> list[Message]:

@@ -52,6 +52,7 @@ class Session:
     def __init__(self, sampler: Sampler, seed: int, sampling_seed: int) -> None:
         self.sampler, self.seed, self.episode, self.clock = sampler, seed, Episode(), OwnClock()
         self.refusal: Refusal | None = None  # of the last request
+        self.overflow: Refusal | None = None  # of the latest request that passed a limit
         self._sampling_seed, self._transcript = sampling_seed, Transcript(sampler.renderer, sampler.parser)
         self._calls = self._empty_replies = self._sampled = 0
         self._under_way: dict[asyncio.Task[Any], int] = {}  # the tokens that each may still take
@@ -114,6 +115,7 @@ class Session:
             episode.branches.append(episode.messages)
         episode.turns.append(reply.said.turn)
         episode.messages = reply.messages
+        episode.unfinished_thinking = reply.said.is_still_thinking
         self._sampled += len(reply.said.turn.ids)
         self._transcript.add(reply.said)
 
@@ -122,6 +124,12 @@ class Session:
         self.episode.turns = [turn for turn in self.episode.turns if turn is not reply.said.turn]
         if self.episode.messages is reply.messages:
             self.episode.messages = reply.messages[:-1]
+
+    def note(self, refusal: Refusal) -> None:
+        """Remember that a request was refused, in case the agent dies of it."""
+        self.refusal = refusal
+        if isinstance(refusal, ContextOverflow | LimitReached):
+            self.overflow = refusal
 
     def close(self) -> None:
         """Cancel the requests that the agent did not wait for, and forget images that nothing shows."""
@@ -143,7 +151,7 @@ class Session:
             self.refusal = None
             yield
         except Refusal as refusal:
-            self.refusal = refusal
+            self.note(refusal)
             raise
 
     async def _generate(

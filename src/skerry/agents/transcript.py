@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from skerry.agents.rendering import Renderer, Tools
+from skerry.agents.rendering import THINK_END, THINK_START, Renderer, Tools
 from skerry.agents.tool_calls import CallParser, Malformed
 from skerry.records import Message, Turn
 
@@ -20,6 +20,11 @@ class Said:
     stop_token: str  # the end of `written`, or empty
     message: Message
     turn: Turn
+
+    @property
+    def is_still_thinking(self) -> bool:
+        """Whether the prompt opened the thinking and the reply never closed it. The reply alone does not show that."""
+        return self.prompt.rstrip().endswith(THINK_START) and THINK_END not in self.written
 
 
 class Transcript:

@@ -1,6 +1,7 @@
 """The estimator and the loss that the settings name, put together with the terms that go with any of them."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -68,6 +69,8 @@ class Algorithm:
 
     def weigh(self, groups: Sequence[Group]) -> Batch:
         """A masked episode is left out, but it counts in its group's baseline and its update's denominator."""
+        if not self.config.compares_episodes:
+            groups = _with_spoiled_groups_lowest(groups)
         count = min(self.config.updates_per_step, len(groups))
         episodes: list[Episode] = []
         bounds, signal, weights = [0], [np.empty(0)], [np.empty(0)]
@@ -153,6 +156,21 @@ class Algorithm:
                 terms.episode_tokens if config.correction == "geometric" else 1
             )
         return losses.correction(log_weight, config.correction_mode, config.correction_bounds)
+
+
+def _with_spoiled_groups_lowest(groups: Sequence[Group]) -> list[Group]:
+    """The groups, where those with only spoiled episodes have at most the batch's lowest reward.
+
+    Such a group has 0, which among negative rewards is the best, unless episodes are compared only within groups.
+    """
+    scored = (episode for group in groups for episode in group.usable if not episode.spoiled)
+    lowest = min((episode.reward or 0.0 for episode in scored), default=0.0)
+
+    def lowered(group: Group) -> Group:
+        episodes = [dataclasses.replace(e, reward=min(e.reward or 0.0, lowest)) for e in group.usable]
+        return dataclasses.replace(group, episodes=episodes)
+
+    return [lowered(group) if all(episode.spoiled for episode in group.usable) else group for group in groups]
 
 
 def _for_each_token(result: Any, episode: Episode) -> Floats:

@@ -34,6 +34,8 @@ class Plan:
 
 
 class Scheduler:
+    """The source of a run's batches. `play` fills in a group's episodes, and `ledger` records what becomes of it."""
+
     def __init__(
         self,
         config: RolloutConfig,
@@ -51,6 +53,7 @@ class Scheduler:
         self._durations: deque[float] = deque(maxlen=256)
         self._changed = asyncio.Event()
         self._is_sampling = False
+        self._is_whole_run = ledger.step == 0
         self.stale_drops = 0  # for the batch that was taken last
 
     @property
@@ -61,13 +64,12 @@ class Scheduler:
         """Start what the engine's version allows, and wait for the next step's groups. Empty when the run is over."""
         self._version, self.stale_drops = self._ledger.step, 0
         if self._plan.steps is not None and self._version >= self._plan.steps:
-            return []
+            return self._end()
         self._is_sampling = True
         self._fill()
         batch = await self._halt.guard(self._wait_for_batch())
-        if not batch and not self._version:
-            raise self._triage.starved("Nothing was trained")
-        self._triage.batch_filled()
+        if not batch:
+            return self._end()
         # A resume starts a lost group after its finished peers, and that must not change how the batch is cut.
         return sorted(batch, key=lambda group: group.task.position)
 
@@ -90,12 +92,21 @@ class Scheduler:
         if self._cancelled:
             await asyncio.wait(self._cancelled, timeout=self._cleanup_seconds)
 
+    def _end(self) -> list[Group]:
+        """The empty batch that ends a run. Raises if the run had nothing to learn from."""
+        if not self._version:
+            raise self._triage.starved("Nothing was trained")
+        if self._is_whole_run:
+            self._triage.check_ending()
+        return []
+
     def _fill(self) -> None:
         horizon = min(self._version + self._config.max_staleness + 1, self._plan.steps or math.inf)
         while len(self._ledger.open) < (horizon - self._ledger.step) * self._config.groups_per_step:
             if self._halt.reason or not (drawn := self._ledger.draws.draw(self._plan.positions)):
                 return
             group = self._ledger.start(self._plan.task_at(drawn[0]), drawn[1], self._version, self._config.group_size)
+            self._triage.started(group.id)
             self._running[group.id] = asyncio.create_task(self._run(group))
 
     async def _run(self, group: Group) -> None:
@@ -110,7 +121,7 @@ class Scheduler:
                 self._ledger.drop(group, verdict)
             else:
                 self._durations.append(clock() - started)
-            self._triage.count(group, verdict)
+            self._triage.settled(group, verdict, len(self._ledger.settled) >= self._config.groups_per_step)
             self._fill()
             self._changed.set()
         except Exception as error:
@@ -167,5 +178,6 @@ class Scheduler:
     def _cancel(self, group: str) -> None:
         task = self._running.pop(group)
         task.cancel()
+        self._triage.cancelled(group)
         self._cancelled.add(task)
         task.add_done_callback(self._cancelled.discard)

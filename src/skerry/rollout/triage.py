@@ -1,32 +1,54 @@
 """Whether a settled group can be trained, and whether so much fails that the run must stop."""
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from skerry.config import RolloutConfig
 from skerry.errors import RunError
-from skerry.records import Group, GroupDrop
+from skerry.records import Episode, Group, GroupDrop
 
-NOT_FAILURES = (None, "unscored", "prompt_too_long")
+NOT_ERRORS = (None, "unscored", "prompt_too_long")
 ADVICE = {
     "dynamic_filter": "In each group all episodes scored the same: the tasks are too hard or too easy. "
     "Change the tasks, raise rollout.group_size or rollout.max_tries, or turn rollout.dynamic_sampling off.",
     "incomplete_group": "Too few episodes of each group had a reward (rollout.min_group_size).",
     "prompt_too_long": "",
 }
+Health = Literal["well", "error", "timeout"]
+
+
+class Outcome(NamedTuple):
+    """What is kept of a settled group until it is its turn to be judged."""
+
+    verdict: GroupDrop | None
+    episodes: list[Health]
+    has_score: bool
 
 
 class Triage:
+    """The judge of a run's health.
+
+    It takes groups in the order in which they started. Those that fail tend to end first, so in the order of
+    their ends a healthy run can look sick.
+    """
+
     def __init__(self, config: RolloutConfig, notice: Callable[[str], None]) -> None:
-        self._config, self._notice = config, notice
+        self._config = config
+        self._notice = notice
+        self._queue: OrderedDict[str, Outcome | None] = OrderedDict()  # None while a group runs
+        self._most_drops = config.max_tries * config.groups_per_step
         self._batch_episodes = max(4, config.groups_per_step) * config.group_size
         # Long enough that a few tasks on which everything fails do not end a healthy run.
-        self._failed: deque[bool] = deque(maxlen=4 * self._batch_episodes * (config.max_staleness + 1))
-        self._failures = 0
-        self._first_errors: dict[str, str] = {}
-        self._drops: Counter[str] = Counter()
+        self._recent: deque[Health] = deque(maxlen=4 * self._batch_episodes * (config.max_staleness + 1))
+        self._recent_counts: Counter[Health] = Counter()
+        self._first_causes: dict[str, str] = {}  # by drop reason or kind of failure
+        self._drops: Counter[str] = Counter()  # since the last full batch
+        self._kept = 0  # groups, since the last full batch
+        self._without_score = 0  # kept groups in a row
 
     def verdict(self, group: Group) -> GroupDrop | None:
+        """Why the group cannot be trained, or None if it can."""
         usable = group.usable
         if all(episode.drop_reason == "prompt_too_long" for episode in group.episodes):
             return "prompt_too_long"
@@ -36,34 +58,89 @@ class Triage:
             return "dynamic_filter"
         return None
 
-    def count(self, group: Group, verdict: GroupDrop | None) -> None:
-        """Raises when going on would only spin."""
-        for episode in group.episodes:
-            if (reason := episode.drop_reason) and reason not in self._first_errors:
-                self._first_errors[reason] = episode.error or f"An episode was {reason}."
-                self._notice(f"The first episode to be dropped as {reason}: {episode.error or 'see the metrics page.'}")
-            self._failures += (reason not in NOT_FAILURES) - (
-                len(self._failed) == self._failed.maxlen and self._failed[0]
-            )
-            self._failed.append(reason not in NOT_FAILURES)
-        seen = len(self._failed)
-        if self._failures == seen >= self._batch_episodes or (
-            seen == self._failed.maxlen and 2 * self._failures > seen
-        ):
-            first = next(error for reason, error in self._first_errors.items() if reason not in NOT_FAILURES)
-            raise RunError(f"{self._failures} of the last {seen} episodes failed. The first failure:\n{first}")
-        if verdict is not None:
-            self._drops[verdict] += 1
-            if self._drops.total() >= self._config.max_tries * self._config.groups_per_step:
-                raise self.starved("No batch could be filled within rollout.max_tries")
+    def started(self, group: str) -> None:
+        self._queue[group] = None
 
-    def batch_filled(self) -> None:
-        self._drops.clear()
+    def cancelled(self, group: str) -> None:
+        self._queue.pop(group, None)
+
+    def settled(self, group: Group, verdict: GroupDrop | None, is_batch_waiting: bool) -> None:
+        """Count a group that has ended. Raises when going on would only spin."""
+        for episode in group.episodes:
+            self._note_cause(episode)
+        has_score = any(episode.failure is None for episode in group.usable)
+        self._queue[group.id] = Outcome(verdict, list(map(_health, group.episodes)), has_score)
+        while self._queue:
+            oldest = next(iter(self._queue.values()))
+            # One group that hangs must not let the others spin without end. It queues again when it settles.
+            if oldest is None and len(self._queue) <= self._most_drops * (self._config.max_staleness + 1):
+                break
+            self._queue.popitem(last=False)
+            if oldest is not None:
+                self._count_episodes(oldest.episodes)
+                self._count_group(oldest)
+        if verdict and self._drops.total() >= self._most_drops and not is_batch_waiting:
+            raise self.starved("No batch could be filled within rollout.max_tries")
+
+    def check_ending(self) -> None:
+        """Raises if every episode of a run failed, though it was too short to be stopped for that."""
+        if self._recent and not self._recent_counts["well"]:
+            raise self._sick(len(self._recent))
 
     def starved(self, what: str) -> RunError:
+        """The error for a run that has no batch to train on."""
+        if not self._drops:
+            return RunError(f"{what}: no task was left to draw. See data.train, epochs and steps.")
         counts = ", ".join(f"{count} as {reason}" for reason, count in self._drops.most_common())
         reason = self._drops.most_common(1)[0][0]
-        cause = self._first_errors.get(reason) or next(iter(self._first_errors.values()), "")
-        return RunError(
-            f"{what}: groups were dropped, {counts}. {ADVICE[reason]} {cause}".replace("  ", " ", 1).strip()
-        )
+        cause = self._first_causes.get(reason) or next(iter(self._first_causes.values()), "")
+        return RunError(" ".join(filter(None, [f"{what}: groups were dropped, {counts}.", ADVICE[reason], cause])))
+
+    def _note_cause(self, episode: Episode) -> None:
+        reason = episode.drop_reason or episode.failure
+        if reason is None or reason in self._first_causes:
+            return
+        self._first_causes[reason] = episode.error or f"An episode was {reason}."
+        fate = f"dropped as {reason}" if episode.drop_reason else f"trained as a failure (agent.on_{reason})"
+        self._notice(f"The first episode to be {fate}: {episode.error or 'see the metrics page.'}")
+
+    def _count_episodes(self, episodes: list[Health]) -> None:
+        recent, counts = self._recent, self._recent_counts
+        for health in episodes:
+            if len(recent) == recent.maxlen:
+                counts[recent[0]] -= 1
+            recent.append(health)
+            counts[health] += 1
+        if not counts["well"] and len(recent) >= self._batch_episodes:
+            raise self._sick(len(recent))
+        # Timeouts do not count here: while some episodes finish, training teaches the model to avoid them.
+        if len(recent) == recent.maxlen and 2 * counts["error"] > len(recent):
+            raise self._sick(counts["error"])
+
+    def _count_group(self, outcome: Outcome) -> None:
+        if outcome.verdict:
+            self._drops[outcome.verdict] += 1
+            return
+        self._kept += 1
+        if self._kept == self._config.groups_per_step:
+            self._kept = 0
+            self._drops.clear()
+        self._without_score = 0 if outcome.has_score else self._without_score + 1
+        if self._without_score >= max(4, self._most_drops):
+            causes = " ".join(self._first_causes[kind] for kind in ("limit", "timeout") if kind in self._first_causes)
+            raise RunError(
+                f"No episode of the last {self._without_score} groups had a score, so nothing is learnt. {causes} "
+                "Raise that limit, or give easier tasks. To go on for longer, raise rollout.max_tries."
+            )
+
+    def _sick(self, failures: int) -> RunError:
+        first = next(cause for reason, cause in self._first_causes.items() if reason not in (*NOT_ERRORS, "limit"))
+        return RunError(f"{failures} of the last {len(self._recent)} episodes failed. The first failure:\n{first}")
+
+
+def _health(episode: Episode) -> Health:
+    """A timeout for which the user has named a reward is expected, and so no sign of sickness."""
+    if episode.drop_reason not in NOT_ERRORS:
+        return "error"
+    has_named_reward = episode.reward is not None and not episode.spoiled
+    return "timeout" if episode.failure == "timeout" and not has_named_reward else "well"

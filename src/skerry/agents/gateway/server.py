@@ -21,7 +21,7 @@ from skerry.agents.gateway.dialect import Dialect, Event, Question, openai_error
 from skerry.agents.gateway.responses import ResponsesRequest
 from skerry.agents.session import Session
 from skerry.config_agent import GatewayConfig
-from skerry.errors import BadMessages, Refusal, RunError, UsageError
+from skerry.errors import BadMessages, LimitReached, Refusal, RunError, UsageError
 from skerry.records import Message
 
 DIALECTS = {"/v1/chat/completions": ChatRequest, "/v1/responses": ResponsesRequest, "/v1/messages": MessagesRequest}
@@ -90,6 +90,8 @@ class Gateway:
         try:
             return await handler(request, guest)
         except web.HTTPException as error:
+            if isinstance(error, web.HTTPRequestEntityTooLarge):
+                guest.session.note(LimitReached("A request is larger than gateway.max_body_bytes."))
             return refuse(error.status, Exception(error.text))
         except Refusal as refusal:
             return refuse(400, refusal)
