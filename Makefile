@@ -7,7 +7,7 @@ SERVER_TESTS := tests/test_engine_contract.py tests/test_servers.py tests/test_n
 ONE_THREAD := OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint docs bench test-kills test-stress test-vllm test-sglang test-nodes test-install test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-engine bench-features bench-sft demo-seeds demo-methods
+.PHONY: demo test lint docs bench test-pairs test-kills test-stress test-vllm test-sglang test-nodes test-install test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-engine bench-features bench-sft bench-answers bench-lora-effect bench-huge-input demo-seeds demo-methods
 
 # Flags for the command go in FLAGS, such as: make demo FLAGS="--seed 1 --output runs/second"
 demo: $(READY)
@@ -24,6 +24,9 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/write_settings.py > docs/settings.md
+
+test-pairs: $(READY)
+	$(ONE_THREAD) $(BIN)/pytest tests/test_pairs.py --all-pairs --numprocesses auto --maxprocesses 8 $(FLAGS)
 
 test-kills: $(READY)
 	$(BIN)/pytest tests/test_kills.py --kills 50
@@ -70,6 +73,15 @@ bench-engine: $(READY) $(PEER_READY)
 
 bench-sft: $(READY)
 	$(BIN)/python benchmarks/sft.py $(FLAGS)
+
+bench-answers: $(READY)
+	$(BIN)/python benchmarks/answers.py $(FLAGS)
+
+bench-lora-effect: $(READY)
+	$(BIN)/python benchmarks/lora_effect.py $(FLAGS)
+
+bench-huge-input: $(READY)
+	$(BIN)/python benchmarks/huge_input.py $(FLAGS)
 
 bench-features: $(READY)
 	$(BIN)/python benchmarks/features.py

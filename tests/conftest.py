@@ -8,6 +8,8 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("pair_runs")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -49,6 +51,8 @@ def pytest_addoption(parser):
     parser.addoption("--repeat", type=int, default=1, help="run each test this many times")
     parser.addoption("--nodes", action="store_true", help="also run the test that makes network namespaces")
     parser.addoption("--kills", type=int, default=6, help="how many times test_kills.py kills a run")
+    parser.addoption("--all-pairs", action="store_true", help="run every case of test_pairs.py, not only the quick")
+    parser.addoption("--pairs-seed", type=int, default=0, help="the seed from which those cases are generated")
     parser.addoption("--rewrite-tapes", action="store_true", help="take what the code does now as the golden tapes")
 
 
