@@ -18,7 +18,7 @@ from skerry.engines.batcher import Batcher
 from skerry.telemetry import tape
 
 GOLDEN = Path(__file__).with_name("golden")
-NOT_BEHAVIOUR = {"time", "seconds", "stored", "skerry", "fixed", "vocabulary", "format", "scoring"}
+NOT_BEHAVIOUR = {"time", "seconds", "stored", "skerry", "fixed", "vocabulary", "format", "scoring", "settings"}
 CALL_SECONDS = {("Batcher", "step"): 1, ("Trainer", "step"): 3.5}
 
 

@@ -27,12 +27,13 @@ def saved(run):
 def stopping(after_step=None, number=signal.SIGTERM, unfinished=2):
     """An agent section whose reward sends this process a signal, and leaves some of that step's groups unfinished."""
     held = []
+    stop = {"step": after_step, "signal": number, "groups": unfinished}  # state, so that it stays the same reward
 
     async def reward(completions, trainer_state):
-        if trainer_state.global_step == after_step and len(held) < unfinished:
+        if trainer_state.global_step == stop["step"] and len(held) < stop["groups"]:
             held.append(asyncio.Event())
-            if len(held) == unfinished:
-                os.kill(os.getpid(), number)
+            if len(held) == stop["groups"]:
+                os.kill(os.getpid(), stop["signal"])
             await held[-1].wait()
         return [await low_share(completion) for completion in completions]
 
@@ -98,7 +99,7 @@ def test_c5_the_old_checkpoint_survives_a_disk_that_fills_during_the_next(projec
     project = changed(project, checkpoint={"every": 1, "keep": 1})
     train(project, steps=1)
     with monkeypatch.context() as patch:
-        patch.setattr("torch.distributed.checkpoint.FileSystemWriter.finish", fill_up)
+        patch.setattr("skerry.training.manifest.write", fill_up)
         with pytest.raises(skerry.RunError, match=r"step 2 could not be written.*No space left"):
             train(project, steps=3)
     assert saved(project["output"]) == ["step-000001"]
@@ -106,7 +107,7 @@ def test_c5_the_old_checkpoint_survives_a_disk_that_fills_during_the_next(projec
     assert (column(run, "step"), saved(run)) == ([1, 2, 3], ["step-000003"])
 
 
-@pytest.mark.parametrize("file", ["model.safetensors", "__0_0.distcp", "state.json"])
+@pytest.mark.parametrize("file", ["model.safetensors", "trainer-00000-00000.safetensors", "state.json"])
 def test_c6_a_truncated_checkpoint_is_passed_over_and_the_user_is_told(project, tmp_path, file):
     run = train(project, checkpoint={"every": 1})
     os.truncate(run / "checkpoints/step-000002" / file, 100)
@@ -151,8 +152,8 @@ def test_a_finished_run_is_left_alone_and_more_epochs_extend_it(project):
     ("change", "name"),
     [
         ({"seed": 1}, r"seed has changed \(it was 0\)"),
-        ({"rollout": {"temperature": 0.5}}, "rollout.temperature"),
-        ({"agent": {"reward": "exact"}}, "agent.reward"),
+        ({"data": {"shuffle": False}}, "data.shuffle"),
+        ({"lora": {"rank": 2}}, "lora.rank"),
         ({}, "data.train"),
     ],
 )

@@ -13,6 +13,7 @@ import skerry
 from skerry import cli, config_file
 from skerry.config_data import Source
 from skerry.data import sources
+from skerry.run.folder import write_settings
 from skerry.run.inputs import Inputs
 
 ROOT = Path(__file__).parents[1]
@@ -93,8 +94,8 @@ def test_paths_in_the_file_are_relative_to_it_and_those_in_flags_to_the_shell(pr
 
 def test_the_config_that_a_run_writes_reads_back_the_same(project, tmp_path):
     config = config_file.load(changed(project, data={"eval": project["data"]["train"]}, rollout={"stop": "\n"}))
-    (tmp_path / "written.toml").write_text(config_file.dumps(config))
-    assert config_file.load(tmp_path / "written.toml") == config
+    write_settings(tmp_path, config)
+    assert config_file.load(tmp_path / "config.toml") == config
 
 
 def test_help_lists_every_setting_and_neither_it_nor_a_mistake_waits_for_torch(project):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from skerry.records import Feedback
     from skerry.telemetry.reports import audit, episodes, metrics
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AgentSession",
     "Config",

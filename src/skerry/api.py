@@ -1,5 +1,6 @@
 """What each command does, for the command line and for Python."""
 
+import signal
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -8,16 +9,18 @@ from typing import TYPE_CHECKING, TypeVar
 from skerry import config_file
 from skerry.config import Config
 from skerry.config_file import Settings
-from skerry.errors import UsageError
+from skerry.errors import Interrupted, UsageError, system_errors
 from skerry.rollout.replay import Recording
 from skerry.rollout.scheduler import Plan
 from skerry.run import inputs as checked
-from skerry.run.folder import claim, locked
+from skerry.run.changes import refuse_placeholders
+from skerry.run.folder import RunFolder, splits_by_row
+from skerry.run.ownership import locked
+from skerry.run.start import Start
 from skerry.run.tutor import Tutor
 from skerry.runtime import collector
 from skerry.runtime.device_thread import DeviceThread
 from skerry.runtime.halt import Halt
-from skerry.telemetry import tape
 from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
 from skerry.telemetry.store import summarize
@@ -35,41 +38,55 @@ def train(config: Settings) -> Path:
 
     `config` is a TOML file's path, a dict of the same shape, or a `Config`. Functions may stand in place of names.
     """
-    config = config_file.load(config).for_training(supervised=False)
+    config = _load(config).for_training(supervised=False)
     if config.islands.syncer and not team.is_follower():
         from skerry.islands import link
 
         link.check(config.islands)
-    return _follow(config) or _run(config, checked.recording(config) or checked.Inputs(config, training=True))
+    if folder := _follow(config):
+        return folder
+    by_row = splits_by_row(config)
+    return _run(config, checked.recording(config) or checked.Inputs(config, True, by_row), by_row)
 
 
 def sft(config: Settings) -> Path:
     """Train on written replies, or resume doing so, and return the run's folder. `config` is as for `train`."""
-    config = config_file.load(config).for_training(supervised=True)
+    config = _load(config).for_training(supervised=True)
     if config.islands.syncer:
         raise UsageError("islands.syncer is for `skerry train`.")
-    return _follow(config) or _run(config, Tutor(config))
+    if folder := _follow(config):
+        return folder
+    by_row = splits_by_row(config)
+    return _run(config, Tutor(config, by_row), by_row)
 
 
 def syncer(config: Settings) -> Path:
     """Serve islands until the last round, or resume doing so, and return the folder. `config` is as for `train`."""
     from skerry.islands import wire
 
-    config = config_file.load(config).for_training(supervised=False)
+    config = _load(config).for_training(supervised=False)
     wire.token()
     checked.check_model_folder(config.model)
     if not config.rounds:
         raise UsageError("islands.rounds is required: the merges until the run ends.")
-    with locked(config.output) as folder, Console() as console:
-        history = tape.read(folder) if tape.is_run(str(folder)) else []
-        if history and history[-1]["event"] == "run_finished" and history[-1]["steps"] >= config.rounds:
-            console.say(f"{folder} is finished. Raise islands.rounds to extend it, or set another output.")
-        else:
-            with collector.importing():
-                from skerry.run.pool import run_syncer
+    halt = Halt()
+    with system_errors(), locked(config.output) as ownership, _console(halt) as console:
+        with collector.importing():
+            from skerry.run.pool import run_syncer
 
-            run_syncer(config, folder, history, console)
-        return folder
+        run_syncer(config, ownership, console, halt)
+        return ownership.path
+
+
+def _load(settings: Settings) -> Config:
+    config = config_file.load(settings)
+    refuse_placeholders(config)
+    return config
+
+
+def _console(halt: Halt, live: bool = True) -> Console:
+    """A run whose output nobody reads any more, as after `| head`, saves and stops."""
+    return Console(live, on_closed_pipe=lambda: halt.trip(Interrupted(signal.SIGPIPE)))
 
 
 def _follow(config: Config) -> Path | None:
@@ -80,14 +97,14 @@ def _follow(config: Config) -> Path | None:
     return Path(config.output or "")
 
 
-def _run(config: Config, inputs: checked.Inputs | Tutor | Recording) -> Path:
+def _run(config: Config, inputs: checked.Inputs | Tutor | Recording, holdout_by_row: bool) -> Path:
     if isinstance(inputs, Recording):
-        steps, fingerprints = min(config.steps or inputs.steps, inputs.steps), []
+        plan, steps = None, min(config.steps or inputs.steps, inputs.steps)
     else:
         plan, steps = checked.plan(config, inputs.train_sets)
-        fingerprints = [tasks.fingerprint for tasks in inputs.train_sets]
-    command = "sft" if isinstance(inputs, Tutor) else "train"
-    with claim(config, command, fingerprints, steps) as folder, Console(live=not config.debug) as console:
+    halt = Halt()
+    with system_errors(), locked(config.output) as ownership, _console(halt, live=not config.debug) as console:
+        folder = RunFolder(ownership, Start(config, inputs, holdout_by_row), plan, steps)
         if folder.is_finished:
             console.say(f"{folder.path} is finished. Raise steps or epochs to extend it, or set another output.")
             team.dismiss(config.trainer)
@@ -105,24 +122,26 @@ def _run(config: Config, inputs: checked.Inputs | Tutor | Recording) -> Path:
             files.check_vocabulary(inputs.vocabulary, config.replay, "Replay it with the model that made it.")
             source = inputs
         elif isinstance(inputs, Tutor):
+            assert plan is not None
             inputs.prepare(files)
             source = inputs, plan
         else:
+            assert plan is not None
             source = Actor(config, inputs, files), plan
-        run = TrainingRun(config, folder, files, source, console)
+        run = TrainingRun(config, folder, files, source, console, halt)
 
         async def main() -> None:
             async with AsyncExitStack() as stack:
-                await run.halt.guard(run.start(stack, device))
+                await halt.guard(run.start(stack, device))
                 await loop.train(run)
 
-        device.run(main(), run.halt)
+        device.run(main(), halt)
         return folder.path
 
 
 def evaluate(config: Settings) -> dict[str, float]:
     """Score `model` on `data.eval`, and return the `eval/` metrics. Nothing is written."""
-    config = config_file.load(config)
+    config = _load(config)
     inputs, threshold = checked.Inputs(config, training=False), config.agent.success_threshold
 
     async def score(actor: "Actor", _: object, console: Console) -> dict[str, float]:
@@ -139,7 +158,7 @@ def evaluate(config: Settings) -> dict[str, float]:
 
 def check(config: Settings) -> None:
     """Print a rendered prompt, one real group, the prompts' lengths and the memory to expect. Nothing is written."""
-    config = config_file.load(config).for_training(supervised=False)
+    config = _load(config).for_training(supervised=False)
     inputs = checked.Inputs(config, training=True)
     checked.plan(config, inputs.train_sets)
     with collector.importing():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import skerry
-from skerry.errors import SkerryError, UsageError, printable
+from skerry.errors import SkerryError, UsageError, system_errors
 from skerry.runtime import collector
 
 WITH_SETTINGS = {
@@ -26,9 +26,12 @@ WITH_SETTINGS = {
 def main(argv: Sequence[str] | None = None) -> int:
     collector.owns_process = argv is None
     try:
-        return _run(list(sys.argv[1:] if argv is None else argv))
+        with system_errors():
+            return _run(list(sys.argv[1:] if argv is None else argv))
     except SkerryError as error:
-        print(f"skerry: {printable(str(error))}", file=sys.stderr)
+        from skerry.telemetry.console import Console
+
+        Console(live=False).say(f"skerry: {error}")
         return error.exit_code
     except KeyboardInterrupt:
         return 130

@@ -30,8 +30,8 @@ class RolloutConfig(Section):
     min_group_size: PositiveInt = 2
     """A group with fewer usable episodes is dropped, and another is drawn. The default is 1 for an estimator that
     does not compare episodes."""
-    max_new_tokens: PositiveInt = 192
-    """The most tokens in one turn."""
+    max_new_tokens: PositiveInt = 1024
+    """The most tokens in one turn, as far as the context has room."""
     max_context_tokens: PositiveInt | None = None
     """The most tokens in a prompt and its reply together. By default, the model's limit."""
     max_episode_tokens: PositiveInt | None = None

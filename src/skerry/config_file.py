@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
-import tomli_w
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
@@ -42,10 +41,15 @@ def load(settings: Settings, flags: Mapping[str, str] = {}) -> Config:
         raise UsageError(f"{f'--{key}' if key in flags else origin}: {_explain(key, error)}") from None
 
 
-def plain(config: Config) -> dict[str, Any]:
-    """The settings as TOML can hold them: a function from Python is given by its name."""
+def plain(config: Config, given_only: bool = False) -> dict[str, Any]:
+    """The settings as TOML can hold them: a function from Python is given by its name.
+
+    With `given_only`, defaults are left out.
+    """
 
     def convert(value: Any) -> Any:
+        if given_only and isinstance(value, BaseModel):
+            value = {key: item for key, item in value if key in value.model_fields_set}
         if isinstance(value, BaseModel | dict):
             return {str(key): convert(item) for key, item in dict(value).items() if item is not None}
         if isinstance(value, list | tuple):
@@ -56,10 +60,6 @@ def plain(config: Config) -> dict[str, Any]:
         return f"{named.__module__}:{named.__qualname__}"
 
     return convert(config)
-
-
-def dumps(config: Config) -> str:
-    return tomli_w.dumps(plain(config))
 
 
 def fields(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -2,8 +2,20 @@
 
 import contextlib
 import difflib
+import errno
 import re
 from collections.abc import Iterable, Iterator
+
+SYSTEM_ADVICE = {
+    errno.ENOSPC: "Free some space, and run the same command again.",
+    errno.EDQUOT: "Free some space, and run the same command again.",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another disk.",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+    errno.ENFILE: "Close other programs, or raise the system's limit on open files.",
+    errno.EROFS: "Use a disk that can be written.",
+    errno.EACCES: "Check its owner and its permissions.",
+    errno.EIO: "Check the disk.",
+}
 
 
 class SkerryError(Exception):
@@ -23,7 +35,7 @@ class RunError(SkerryError):
 
 
 class Interrupted(SkerryError):
-    """A signal asked the run to stop."""
+    """A signal, or a pipe that its reader has closed, asked the run to stop."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__("Stopped. The same command resumes the run.")
@@ -83,6 +95,24 @@ def if_out_of_memory(where: str, advice: str) -> Iterator[None]:
         if is_out_of_memory(error):
             raise RunError(f"{where} ran out of memory. {advice}") from error
         raise
+
+
+def explain(error: BaseException) -> str:
+    """An error's message. The system's own, such as a full disk, becomes one line with the file's name."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error) or type(error).__name__
+
+
+@contextlib.contextmanager
+def system_errors() -> Iterator[None]:
+    """What the system refuses, such as more space or more open files, is no fault that a traceback would explain."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in SYSTEM_ADVICE:
+            raise
+        raise RunError(f"{explain(error)} {SYSTEM_ADVICE[error.errno]}") from error
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -1,10 +1,8 @@
 """The whole training loop."""
 
-import contextlib
 import time
 
 from skerry.engines.weights import Weights
-from skerry.errors import SkerryError
 from skerry.run.training_run import TrainingRun
 
 
@@ -14,14 +12,9 @@ async def train(run: TrainingRun) -> None:
         while await _step(run):
             await run.between_steps()
         await run.between_steps(last=True)
+        await run.finish()
     except Exception as error:
-        # Whatever stops the run, the steps so far and the groups that wait for the next are kept.
-        with contextlib.suppress(SkerryError, OSError):
-            await run.checkpoint()
-        with contextlib.suppress(OSError):
-            run.tape.write("run_stopped", cause=str(error))
-        raise
-    await run.finish()
+        raise await run.stop(error) from error.__cause__
 
 
 async def _step(run: TrainingRun) -> bool:
@@ -34,17 +27,19 @@ async def _step(run: TrainingRun) -> bool:
     waited = time.perf_counter() - started
     batch = run.algorithm.weigh(groups)
     if engine:
-        await engine.yield_device()
+        await run.halt.guard(engine.yield_device())
     carry_over = run.carry_over(groups)
     report = await trainer.call("step", batch, *run.learning_rates(), run.halt.check)
     seconds = {"wait": waited, "train": time.perf_counter() - started - waited}
     try:
+        run.ownership.check()
         if run.island:
             seconds |= await run.island.take_news()
         if engine:
-            await engine.load(Weights(trainer), version=step)
+            await run.halt.guard(engine.load(Weights(trainer), version=step))
     finally:
         # The weights have changed, so the books must say so even if the engine has died.
         run.tape.write("rl_rollout_carry_over", step=step, **carry_over)
         run.ledger.train(groups, report=report, seconds={"step": time.perf_counter() - started} | seconds)
+    run.divergence.feed({"event": "step_trained", "report": report})
     return True

@@ -19,7 +19,7 @@ def summary(view: RunView, others: list[RunView]) -> dict[str, Any]:
     )
     return {
         "name": view.folder.name,
-        "model": None if view.pool else start.get("fixed", {}).get("model"),
+        "model": None if view.pool else (start.get("settings") or start.get("fixed", {})).get("model"),
         "state": state or "running",
         "cause": last.get("cause") if state else None,
         "updated": last.get("time"),

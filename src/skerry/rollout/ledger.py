@@ -1,7 +1,7 @@
 """The books: each group that starts is open until it is trained or dropped, and each change goes on the tape."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from skerry.draws import Draws
 from skerry.records import Group, GroupDrop, Task
@@ -9,14 +9,20 @@ from skerry.telemetry import store
 from skerry.telemetry.books import Books
 from skerry.telemetry.tape import Event, Tape
 
+ResumeDrop = Literal["outdated", "surplus"]
+DRAWN_AGAIN = {"stale": 1, "outdated": 0, "surplus": 0}  # by how much the task's attempt rises
+
 
 class Ledger:
+    """The open groups and the place in the task order."""
+
     def __init__(self, tape: Tape, episodes: store.Store) -> None:
         self._tape, self._episodes = tape, episodes
         self.step = 0
         self.open: dict[str, Group] = {}  # oldest first
-        self.settled: set[str] = set()
+        self.settled: dict[str, int] = {}  # where the open groups that have finished are stored
         self.draws = Draws()
+        self._deferred: list[tuple[int, int]] = []  # draws that lie past the end of a shortened run
         self._suffix = ""
         self._stays = 0
 
@@ -28,13 +34,14 @@ class Ledger:
         return group
 
     def settle(self, group: Group) -> None:
-        self._tape.write("group_settled", group=group.id, **self._episodes.add(group))
-        self.settled.add(group.id)
+        summary = self._episodes.add(group)
+        self._tape.write("group_settled", group=group.id, **summary)
+        self.settled[group.id] = summary["stored"]
 
-    def drop(self, group: Group, reason: GroupDrop) -> None:
+    def drop(self, group: Group, reason: GroupDrop | ResumeDrop) -> None:
         self._close(group)
-        if reason == "stale":
-            self.draws.add([group.task.position], group.attempt + 1)
+        if reason in DRAWN_AGAIN:
+            self.draws.add([group.task.position], group.attempt + DRAWN_AGAIN[reason])
         self._tape.write("group_dropped", group=group.id, reason=reason)
 
     def train(self, groups: Sequence[Group], **facts: Any) -> None:
@@ -52,17 +59,23 @@ class Ledger:
     def notice(self, text: str) -> None:
         self._tape.write("notice", text=text)
 
+    def defer(self, from_position: int) -> None:
+        """Keep the waiting draws from this position on for a later start, which may extend the run again."""
+        self._deferred = [draw for draw in self.draws.waiting if draw[0] >= from_position]
+        self.draws.waiting = sorted(draw for draw in self.draws.waiting if draw[0] < from_position)
+
     def snapshot(self) -> dict[str, Any]:
         """All that a checkpoint needs. A running group cannot be saved, so its task is, to be drawn again."""
         self._episodes.sync()
         self._tape.sync()
-        running = [(group.task.position, group.attempt) for group in self.open.values() if group.id not in self.settled]
+        running = [group for group in self.open.values() if group.id not in self.settled]
+        finished = [group for group in self.open.values() if group.id in self.settled]
         return {
             "tape_offset": self._tape.size,
             "step": self.step,
             "next_position": self.draws.next_position,
-            "returned": sorted(self.draws.waiting + running),
-            "settled": [store.encode(group) for group in self.open.values() if group.id in self.settled],
+            "returned": sorted(self.draws.waiting + self._deferred + [(g.task.position, g.attempt) for g in running]),
+            "waiting": [(g.task.position, g.attempt, g.id, self.settled[g.id]) for g in finished],
         }
 
     def restore(self, snapshot: dict[str, Any] | None, history: Sequence[Event]) -> None:
@@ -70,8 +83,13 @@ class Ledger:
         if snapshot is not None:
             self.step = snapshot["step"]
             self.draws = Draws(snapshot["next_position"], [(place, attempt) for place, attempt in snapshot["returned"]])
-            self.open = {group.id: group for group in map(store.decode, snapshot["settled"])}
-            self.settled = set(self.open)
+            for position, attempt, name, offset in _waiting(snapshot):
+                group = None if offset is None else store.load(self._episodes.folder, "train", offset)
+                if group and group.id == name and offset is not None:
+                    self.open[name] = group
+                    self.settled[name] = offset
+                else:
+                    self.draws.add([position], attempt)
         # A lost group's task is drawn again with the same seeds, so only the id tells the two apart.
         self._suffix = f"-r{1 + sum(event['event'] == 'run_resumed' for event in history)}"
         for group in Books(history).pending:
@@ -80,4 +98,17 @@ class Ledger:
 
     def _close(self, group: Group) -> None:
         del self.open[group.id]
-        self.settled.discard(group.id)
+        self.settled.pop(group.id, None)
+
+
+def untrained(snapshot: dict[str, Any]) -> list[int]:
+    """The positions that had been drawn by the time of a snapshot, and were neither trained nor given up."""
+    return [entry[0] for entry in [*snapshot["returned"], *_waiting(snapshot)]]
+
+
+def _waiting(snapshot: dict[str, Any]) -> list[tuple[int, int, str, int | None]]:
+    """Each finished group's position, attempt, id and place in the store."""
+    if "waiting" in snapshot:
+        return snapshot["waiting"]
+    # Format 1 does not say which reward scored them, so they count as lost.
+    return [(group["task"]["position"], group["attempt"], group["id"], None) for group in snapshot["settled"]]

@@ -40,7 +40,7 @@ def _check_temperature(events: list[tape.Event], temperature: float, steps: int)
     for event in events:
         match event["event"]:
             case "run_started" | "run_resumed":
-                current = event["fixed"].get("rollout.temperature")
+                current = (event.get("settings") or event["fixed"]).get("rollout.temperature")  # as format 1 has it
             case "group_started":
                 sampled_at[event["group"]] = current
             case "step_trained" if event["step"] <= steps:

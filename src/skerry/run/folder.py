@@ -1,160 +1,229 @@
-"""A run's folder: who may write it, and where a run that was there before left off."""
+"""A run's folder: where a run that was there before left off, and whether this start may go on from there."""
 
-import hashlib
-import json
-import os
-import re
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
+import tomli_w
 
 from skerry import __version__, config_file
 from skerry.config import Config
 from skerry.errors import UsageError
-from skerry.rollout.ledger import Ledger
+from skerry.rollout import waiting
+from skerry.rollout.ledger import Ledger, untrained
+from skerry.rollout.scheduler import Plan
+from skerry.run import changes, format_1
+from skerry.run.changes import Effect
+from skerry.run.ownership import Ownership
+from skerry.run.start import Fixed, Start, refuse_changes
+from skerry.runtime import credentials
 from skerry.telemetry import tape
 from skerry.telemetry.console import Console
 from skerry.telemetry.store import Store
-from skerry.training.checkpoints import Checkpoints, write_atomically
+from skerry.training.atomic import write_atomically
+from skerry.training.checkpoints import Checkpoints
 
-# What decides which tasks come, what a reward means, and whether saved episodes may still be trained.
-FIXED = (
-    *("command", "sft.batch_size", "sft.messages", "sft.completion", "sft.min_reward"),
-    *("model", "seed", "replay", "chat_template", "chat_template_kwargs"),
-    *("data.train", "data.prompt", "data.answer", "data.system", "data.shuffle", "data.holdout", "data.template"),
-    *("agent.reward", "agent.args", "agent.success", "agent.success_threshold"),
-    *("agent.tools", "agent.env", "agent.run", "data.images", "vision", "processor_kwargs"),
-    *("rollout.groups_per_step", "rollout.group_size", "rollout.temperature", "rollout.max_staleness"),
-    *("algorithm.estimator", "critic.model", "trainer.freeze_router"),
-    *("lora.rank", "lora.alpha", "lora.targets", "lora.adapter", "islands.name"),
-)
-OURS = ("config.toml", "episodes", "checkpoints", "model", "adapter", "island")
-
-
-@contextmanager
-def locked(output: str | None) -> Iterator[Path]:
-    if output is None:
-        raise UsageError('output is required: the run\'s folder, such as "runs/first".')
-    path = Path(output)
-    with ExitStack() as stack:
-        try:
-            if not (path / tape.TAPE_FILE).exists() and (taken := [name for name in OURS if (path / name).exists()]):
-                raise UsageError(f"output: {path} is not a run's folder, and its {taken[0]} would be overwritten.")
-            path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise UsageError(f"output: another run is writing {path}. Each needs a folder of its own.") from None
-        except OSError as error:
-            raise UsageError(f"output: cannot write {path}: {error.strerror}.") from None
-        yield path
-
-
-@contextmanager
-def claim(config: Config, command: str, data_fingerprints: Sequence[str], steps: int) -> Iterator["RunFolder"]:
-    with locked(config.output) as path:
-        yield RunFolder(path, config, fixed_settings(config, command, data_fingerprints), steps)
+LAST_EVENTS = ("run_finished", "run_stopped", "elastic_leave")  # of a start that was not killed
 
 
 class RunFolder:
-    """Making one only reads. `open` is the first write."""
+    """The folder as one start finds it. Making this only reads, and `open` is the first write.
 
-    def __init__(self, path: Path, config: Config, fixed: dict[str, Any], steps: int) -> None:
-        self.path, self._config, self.fixed, self.steps = path, config, fixed, steps
-        self.checkpoints = Checkpoints(path / "checkpoints")
+    `plan` is None for a replay, and `steps` is the run's length if nothing is dropped and no setting has changed.
+    """
+
+    def __init__(self, ownership: Ownership, start: Start, plan: Plan | None, steps: int) -> None:
+        self.ownership = ownership
+        self.path = ownership.path
+        self.start = start
+        self.steps = steps
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.checkpoint = self.checkpoints.newest
-        self._offset = self.checkpoint.state["tape_offset"] if self.checkpoint else 0
         self.step = self.checkpoint.step if self.checkpoint else 0  # that the run goes on from
         self.history: list[tape.Event] = []
-        self.is_finished, self._is_island = False, bool(config.islands.syncer)
-        if (path / tape.TAPE_FILE).exists():
+        self.last_start: tape.Event = {}
+        self.is_finished = False
+        self._config = start.config
+        self._plan = plan
+        self._is_island = bool(start.config.islands.syncer)
+        self._state = self.checkpoint.state if self.checkpoint else {}
+        self._offset = self._state.get("tape_offset", 0)  # of the event log: what follows it is void
+        self._fixed_before: Fixed = {}
+        self._changes: changes.Changes = {}
+        self._places = 0  # for groups, in the steps so far
+        if (self.path / tape.TAPE_FILE).exists():
             self._look_back()
 
+    def check_model(self, vocabulary: str, sees_images: bool) -> None:
+        """Refuse the changes that show only once the model's files have been read."""
+        read = {"the model's vocabulary": f"sha256:{vocabulary}", "vision": sees_images}
+        refuse_changes(self._fixed_before, read, self.path)
+        self._vocabulary = vocabulary
+        self._fixed_by_files = read
+
     @contextmanager
-    def open(self, console: Console, vocabulary: str) -> Iterator[tuple[tape.Tape, Ledger, Store]]:
-        """The tape, the ledger as of the checkpoint, and the store for evaluations."""
+    def open(self, console: Console, facts: dict[str, Any]) -> Iterator[tuple[tape.Tape, Ledger, Store]]:
+        """The event log, the ledger as of the checkpoint, and the store for evaluations.
+
+        `facts` are more fields for the event that records this start.
+        """
+        self.ownership.check()
+        facts = facts | {
+            "format": tape.FORMAT,
+            "skerry": __version__,
+            "step": self.step,
+            "steps": self.steps,
+            "success_threshold": self._config.agent.success_threshold,
+            "vocabulary": self._vocabulary,
+            "fixed": self.start.fixed | self._fixed_by_files,
+            "settings": self.start.settings,
+        }
+        if self.start.holdout_by_row:
+            facts["holdout_by_row"] = True
         with ExitStack() as stack:
             events = stack.enter_context(tape.Tape(self.path, console))
+            self.ownership.hold(tape.TAPE_FILE)
             ledger = Ledger(events, stack.enter_context(Store(self.path, "train")))
-            write_atomically(self.path / "config.toml", config_file.dumps(self._config))
             self.checkpoints.set_aside_damaged()
-            step = self.step
-            facts = {"format": tape.FORMAT, "skerry": __version__, "step": step, "steps": self.steps}
-            facts |= {"success_threshold": self._config.agent.success_threshold, "fixed": self.fixed}
-            facts |= {"vocabulary": vocabulary}
             if self.history:
                 console.catch_up(self.history)
-                events.write("run_resumed", tape_offset=min(self._offset, events.size), **facts)
-                ledger.restore(self.checkpoint.state if self.checkpoint and not self._is_island else None, self.history)
-                ledger.step = step
-                for path, cause in self.checkpoints.damaged.items():
-                    ledger.notice(f"The checkpoint {path.name} is damaged ({cause}), and was set aside.")
-                if self._was_killed:
-                    ledger.notice("The last start was killed. If memory ran out, lower trainer.micro_batch_tokens.")
-                ledger.notice(
-                    f"Resuming after step {step}." if step else "No checkpoint to resume from: starting over."
-                )
+                events.write("run_resumed", tape_offset=min(self._offset, events.size), changes=self._changes, **facts)
+                self._resume(ledger)
             else:
                 events.write("run_started", **facts)
+            write_settings(self.path, self._config)
             yield events, ledger, stack.enter_context(Store(self.path, "eval"))
 
+    def snapshot(self, ledger: Ledger) -> dict[str, Any]:
+        """All that a checkpoint holds besides tensors."""
+        return ledger.snapshot() | {
+            "fixed": self.start.fixed | self._fixed_by_files,
+            "sampling": self.start.sampling,
+            "places": self._places + (ledger.step - self.step) * self._config.rollout.groups_per_step,
+        }
+
+    def _resume(self, ledger: Ledger) -> None:
+        for path, cause in self.checkpoints.damaged.items():
+            ledger.notice(f"The checkpoint {path.name} is damaged ({cause}), and was set aside.")
+        if self._was_killed:
+            ledger.notice("The last start was killed. If memory ran out, lower trainer.micro_batch_tokens.")
+        ledger.notice(
+            f"Resuming after step {self.step}." if self.step else "No checkpoint to resume from: starting over."
+        )
+        if self._changes:
+            ledger.notice(f"Changed since the last start: {changes.describe(self._changes)}.")
+        if self._plan and self._state and not self._is_island:
+            ledger.restore(self._state, self.history)
+            is_outdated = self._state.get("sampling") != self.start.sampling
+            waiting.review(ledger, self._plan, self._config.rollout, is_outdated)
+        else:  # an island's tasks have gone back to the syncer, and a replay reads its groups again
+            ledger.restore(None, self.history)
+            ledger.step = self.step
+
     def _look_back(self) -> None:
-        if self._offset > (self.path / tape.TAPE_FILE).stat().st_size:
+        size = (self.path / tape.TAPE_FILE).stat().st_size
+        if self._offset > size:
             raise UsageError(
                 f"{self.path / tape.TAPE_FILE} is shorter than its checkpoint says. Restore the whole file."
             )
         if self._is_island:  # its steps live on in the pool's weights, so a resume voids none
-            self._offset = (self.path / tape.TAPE_FILE).stat().st_size
+            self._offset = size
         self.history = tape.read(self.path, void_from=self._offset)
-        self.step = max((event["step"] for event in self.history if event["event"] == "step_trained"), default=0)
-        has_model, was = (self.path / "model").exists(), tape.last_start(self.history)["fixed"] if self.history else {}
+        if self._is_island:
+            self.step = max((e["step"] for e in self.history if e["event"] == "step_trained"), default=0)
+        self.last_start = tape.last_start(self.history) if self.history else {}
+        settings = earlier_settings(self.path, self.last_start)
+        self._changes = changes.compare(settings, self.start.settings)
+        self._count_steps(settings.get("rollout.groups_per_step", self._config.rollout.groups_per_step))
+
+        has_model = (self.path / "model").exists()
         has_joined = any(event["event"] == "elastic_join" for event in self.history)
-        if self.checkpoint or has_model or has_joined or was.get("command") == "syncer":
-            refuse_changes(self.fixed, was, self.path)
+        if self.checkpoint or has_model or has_joined or tape.is_syncers(self.last_start):
+            self._fixed_before = self._earlier_fixed()
+            refuse_changes(self._fixed_before, self.start.fixed, self.path)
+
         last = tape.last_event(self.path)
-        self._was_killed = last.get("event") not in ("run_finished", "run_stopped", "elastic_leave")
-        self.is_finished = has_model and last.get("event") == "run_finished" and last["steps"] >= self.steps
-        if self.is_finished or self._is_island:
-            return
-        if has_model and not self.checkpoint:
+        self._was_killed = last.get("event") not in LAST_EVENTS
+        if has_model and last.get("event") == "run_finished" and not self._is_extended(last):
+            self.is_finished = not self._has_reports_to_redo(last)
+        elif not self._is_island:
+            self._refuse_impossible(has_model)
+
+    def _earlier_fixed(self) -> Fixed:
+        if "fixed" in self._state:
+            return self._state["fixed"]
+        fixed = self.last_start.get("fixed", {})
+        if self.last_start.get("format") != 1:
+            return fixed
+        old_settings = format_1.read_settings(self.path)
+        fixed = format_1.upgrade_fixed(fixed, old_settings, self._config, self.start.fixed, self.start.data)
+        if "vocabulary" in self.last_start:
+            fixed["the model's vocabulary"] = f"sha256:{self.last_start['vocabulary']}"
+        return fixed
+
+    def _count_steps(self, earlier_groups_per_step: int) -> None:
+        """The epochs that are left take another number of steps if the batch's size has changed."""
+        self._places = self._state.get("places", self.step * earlier_groups_per_step)
+        if self._plan and self._plan.positions and self._places != self.step * self._config.rollout.groups_per_step:
+            left = max(0, self._plan.positions - self._places)
+            self.steps = self.step + math.ceil(left / self._config.rollout.groups_per_step)
+
+    def _has_tasks_left(self) -> bool:
+        """Of a run in epochs, whether the checkpoint leaves a task of those epochs to train."""
+        assert self._plan is not None
+        return min([self._state["next_position"], *untrained(self._state)]) < (self._plan.positions or 0)
+
+    def _is_extended(self, finished: tape.Event) -> bool:
+        if self._plan and self._plan.positions and self._state:
+            return self._has_tasks_left()
+        return self.steps > finished["steps" if self._is_island or not self._state else "step"]
+
+    def _has_reports_to_redo(self, finished: tape.Event) -> bool:
+        """Whether a finished run is asked to evaluate or export in another way. Any other difference is refused."""
+        differences = changes.that_matter(self._changes, self._config, self.last_start)
+        if self.steps == finished["steps"]:
+            differences = {key: values for key, values in differences.items() if key not in ("steps", "epochs")}
+        can_redo = self.checkpoint and self.checkpoint.step == finished["step"] and not self._is_island
+        if any(changes.effect_of(key) is not Effect.REPORT or not can_redo for key in differences):
+            raise already_finished(self.path, differences, "steps or epochs")
+        return bool(differences)
+
+    def _refuse_impossible(self, has_model: bool) -> None:
+        config, checkpoint = self._config, self.checkpoint
+        if has_model and not checkpoint:
             raise UsageError(f"{self.path} has a model but no whole checkpoint to go on from. Set another output.")
-        if self.checkpoint and self._config.steps and self.checkpoint.step > self._config.steps:
-            raise UsageError(f"steps = {self._config.steps}, but {self.path} has reached step {self.checkpoint.step}.")
+        if checkpoint and config.steps and checkpoint.step > config.steps:
+            raise UsageError(f"steps = {config.steps}, but {self.path} has reached step {checkpoint.step}.")
+        if checkpoint and self._plan and self._plan.positions and not self._has_tasks_left():
+            done = self._state["next_position"] - len(untrained(self._state))
+            if done > self._plan.positions:
+                raise UsageError(f"epochs = {config.epochs or 1}, but {self.path} has trained more than that already.")
 
 
-def refuse_changes(fixed: dict[str, Any], before: dict[str, Any], path: Path) -> None:
-    for key, value in fixed.items():
-        if key in before and before[key] != value:
-            was = "" if str(before[key]).startswith("sha256:") else f" (it was {json.dumps(before[key])})"
-            raise UsageError(
-                f"{key} has changed{was}, which would corrupt the run in {path}. "
-                "Change it back to resume, or set another output for a new run."
-            )
+def already_finished(folder: Path, differences: changes.Changes, length: str) -> UsageError:
+    return UsageError(
+        f"{folder} is finished, and was trained with other settings: {changes.describe(differences)}. "
+        f"Set another output for a new run, or raise {length} to go on with these."
+    )
 
 
-def fixed_settings(config: Config, command: str, data_fingerprints: Sequence[str]) -> dict[str, Any]:
-    """Paths count by their content or their last names, so that a project can be moved."""
-    settings = config_file.plain(config)
-    settings.update(command=command, sft=settings["sft"] if command == "sft" else {})
-    fixed: dict[str, Any] = {}
-    for key in FIXED:
-        section, _, name = key.rpartition(".")
-        fixed[key] = (settings[section] if section else settings).get(name)
-    for key in ("model", "critic.model", "lora.adapter"):
-        fixed[key] = fixed[key] and "/".join(Path(fixed[key]).parts[-2:])
-    fixed["replay"] = config.replay and Path(config.replay).name
-    if config.chat_template and os.path.isfile(config.chat_template):
-        fixed["chat_template"] = Path(config.chat_template).read_bytes().hex()
-    fixed["data.train"] = [*data_fingerprints, *(source.weight for source in config.data.train)]
-    own_agents = (source["agent"] for source in settings["data"]["train"] if "agent" in source)
-    fixed["data.train"] += [
-        {key: agent.get(key) for key in ("reward", "tools", "env", "run", "args")} for agent in own_agents
-    ]
-    for key in ("data.train", "agent.reward", "agent.tools", "agent.env", "agent.run", "algorithm.estimator"):
-        fixed[key] = json.loads(re.sub(r'"/[^"]*/([^"/]+\.py:)', r'"\1', json.dumps(fixed[key])))
-    # Digests, because these are long and arguments may hold a secret.
-    for key in ("chat_template", "data.train", "data.system", "agent.reward", "agent.args"):
-        fixed[key] = "sha256:" + hashlib.sha256(json.dumps(fixed[key], sort_keys=True).encode()).hexdigest()[:16]
-    return fixed
+def earlier_settings(folder: Path, last_start: tape.Event) -> changes.Stored:
+    """The settings of the last start. Empty if they are lost."""
+    return last_start.get("settings") or changes.flatten(format_1.read_settings(folder))
+
+
+def write_settings(folder: Path, config: Config) -> None:
+    write_atomically(folder / "config.toml", tomli_w.dumps(credentials.withhold(config_file.plain(config))))
+
+
+def splits_by_row(config: Config) -> bool:
+    """Whether the run goes on with a held-out share that format 1 drew, without regard to equal prompts."""
+    if not (config.data.holdout and config.output and tape.is_run(config.output)):
+        return False
+    folder = Path(config.output)
+    history = tape.read(folder)
+    last_start = tape.last_start(history) if history else {}
+    has_steps = bool(config.islands.syncer) or any(folder.glob("checkpoints/step-*"))
+    return has_steps and (last_start.get("format") == 1 or last_start.get("holdout_by_row", False))

@@ -1,13 +1,8 @@
 """`skerry syncer`, and what it and its islands must agree on."""
 
 import asyncio
-import hashlib
-import json
 from contextlib import AsyncExitStack
-from pathlib import Path
 from typing import Any
-
-from transformers.utils import cached_file
 
 from skerry import __version__, config_file
 from skerry.config import Config
@@ -17,75 +12,95 @@ from skerry.islands import routes, wire
 from skerry.islands.merge import Globals
 from skerry.islands.syncer import Syncer
 from skerry.models.loading import load_config
-from skerry.run.folder import fixed_settings, refuse_changes
+from skerry.run import changes, format_1
+from skerry.run.changes import Effect
+from skerry.run.folder import already_finished, earlier_settings, write_settings
 from skerry.run.inputs import Inputs
 from skerry.run.model_files import ModelFiles
+from skerry.run.ownership import Ownership
+from skerry.run.start import Fixed, fixed_weights, refuse_changes, template_digest
 from skerry.run.tracking import track
 from skerry.runtime.device_thread import DeviceThread
 from skerry.runtime.halt import Halt
 from skerry.telemetry import tape
 from skerry.telemetry.console import Console
-from skerry.training.checkpoints import atomic_folder, write_atomically
+from skerry.training.atomic import atomic_folder
 from skerry.training.export import Chat
 from skerry.training.models import Models, Specs
 from skerry.training.ranks import ALONE
 
-EACH_ISLANDS_OWN = (
-    "command",
-    "model",
-    "data.train",
-    "islands.name",
-    "rollout.groups_per_step",
-    "rollout.max_staleness",
+# A name that ends in a dot stands for a whole table.
+SHARED = (
+    *("seed", "chat_template_kwargs.", "vision", "processor_kwargs.", "trainer.freeze_router"),
+    *("data.prompt", "data.answer", "data.system", "data.shuffle", "data.holdout", "data.template", "data.images"),
+    *("agent.reward.", "agent.args.", "agent.success", "agent.success_threshold"),
+    *("agent.tools", "agent.env", "agent.run"),
+    *("rollout.group_size", "rollout.temperature", "rollout.max_new_tokens"),
+    *(key for key, _ in config_file.fields() if key.startswith(("algorithm.", "optimizer."))),
 )
+# Of those, what a syncer's resume may not change, besides the weights.
+FIXED = ("seed", "data.shuffle", "data.holdout", "vision", "trainer.freeze_router")
 
 
-def shared_settings(config: Config) -> dict[str, Any]:
-    """A model counts by its files, and a path by its last name, since machines keep them in different places."""
-    plain, fixed = config_file.plain(config), fixed_settings(config, "train", [])
-    learning = {
-        f"{section}.{name}": plain[section].get(name)
-        for section in ("algorithm", "optimizer")
-        for name in dict(getattr(config, section))
-    }
-    learning |= {key: Path(learning[key]).name for key in ("algorithm.loss", "algorithm.teacher") if learning[key]}
-    others = {key: value for key, value in fixed.items() if key not in EACH_ISLANDS_OWN}
-    head = {"protocol": wire.PROTOCOL, "model": _fingerprint(config.model)}
-    return head | learning | others | {"rollout.max_new_tokens": config.rollout.max_new_tokens}
+def shared_settings(config: Config, weights: Fixed | None = None) -> dict[str, Any]:
+    """What all islands of a pool must have in common. Each may keep its files elsewhere, and have keys of its own.
+
+    `weights` is `fixed_weights(config)`, if that is at hand.
+    """
+    settings = changes.flatten(config_file.plain(config))
+    weights = weights or fixed_weights(config)
+    shared = {"protocol": wire.PROTOCOL, "chat_template": template_digest(config)}
+    shared |= {key: value for key, value in weights.items() if key.endswith("model") or key.startswith("lora.")}
+    for key in SHARED:
+        if key.endswith("."):
+            table = {name: value for name, value in settings.items() if name.startswith(key)}
+            shared[key.removesuffix(".")] = changes.digest(table, *Effect)
+        else:
+            shared[key] = changes.meaning(settings.get(key))
+    return shared
 
 
-def _fingerprint(model: str) -> str:
-    def find(name: str) -> str | None:
-        return cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+def run_syncer(config: Config, ownership: Ownership, console: Console, halt: Halt) -> None:
+    folder = ownership.path
+    history = tape.read(folder) if tape.is_run(str(folder)) else []
+    last_start = tape.last_start(history) if history else {}
+    stored = changes.flatten(config_file.plain(config))
+    changed = changes.compare(earlier_settings(folder, last_start), stored)
+    trained = fixed_weights(config)
+    settings = shared_settings(config, trained)
+    fixed = {"command": "syncer"} | {key: settings[key] for key in FIXED} | trained
+    fixed.pop("critic.model", None)  # each island has a critic of its own
+    before = last_start.get("fixed", {})
+    if last_start.get("format") == 1:
+        before = format_1.upgrade_fixed(before, format_1.read_settings(folder), config, fixed, data=[])
+    refuse_changes(before, fixed, folder)
+    if history and history[-1]["event"] == "run_finished" and history[-1]["steps"] >= config.rounds:
+        if differences := changes.that_matter(changed, config, last_start):
+            raise already_finished(folder, differences, "islands.rounds")
+        console.say(f"{folder} is finished. Raise islands.rounds to extend it, or set another output.")
+        return
 
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        index = None if find(name) else find(f"{name}.index.json")
-        parts = sorted({*json.loads(Path(index).read_bytes())["weight_map"].values()}) if index else [name]
-        if paths := [path for part in parts if (path := find(part))]:
-            return "sha256:" + hashlib.sha256("".join(map(wire.file_digest, paths)).encode()).hexdigest()[:16]
-    raise UsageError(f'model = "{model}": its weights were not found.')
-
-
-def run_syncer(config: Config, folder: Path, history: list[tape.Event], console: Console) -> None:
     # It never runs the model, so it needs no GPU, and exact weights cost it nothing.
-    config = config.model_copy(update={"device": "cpu", "precision": "fp32"})
-    files, settings = ModelFiles(config, _has_images(config)), shared_settings(config)
-    fixed = {"command": "syncer"} | settings
-    if history:
-        refuse_changes(fixed, tape.last_start(history)["fixed"], folder)
+    files = ModelFiles(config.model_copy(update={"device": "cpu", "precision": "fp32"}), _has_images(config))
     # Of [trainer], only this decides which parameters the islands train. The rest is each one's hardware.
     trainer = TrainerConfig(freeze_router=config.trainer.freeze_router)
     models = Models(Specs(files.spec), trainer, False, None, ALONE)
-    weights, device, halt = Globals(dict(models.policy.weights()), config.islands, folder), DeviceThread(), Halt()
+    weights = Globals(dict(models.policy.weights()), config.islands, folder)
+    device = DeviceThread()
 
     async def main() -> None:
         async with AsyncExitStack() as stack:
             syncer = Syncer(config.islands, config.rounds, settings, weights, events, device)
+            ownership.watch(stack, halt)
             await syncer.restore(history)
             url = await routes.serve(syncer, config.islands, wire.token(), stack, halt)
             facts = {"format": tape.FORMAT, "skerry": __version__, "fixed": fixed, "url": url, "steps": config.rounds}
             facts |= {"step": syncer.round, "success_threshold": config.agent.success_threshold}
+            facts |= {"settings": stored} | ({"changes": changed} if history else {})
             events.write("run_resumed" if history else "run_started", tape_offset=events.size, **facts)
+            write_settings(folder, config)
+            if history and changed:
+                events.write("notice", text=f"Changed since the last start: {changes.describe(changed)}.")
             track(config.trackers, folder, stack, console.say)
             console.say(
                 f"Listening on {url}. Start islands with --islands.syncer URL --islands.name NAME --output FOLDER"
@@ -95,6 +110,7 @@ def run_syncer(config: Config, folder: Path, history: list[tape.Event], console:
             events.write("run_finished", step=config.rounds, steps=config.rounds)
 
     def export() -> None:
+        ownership.check()
         if config.lora.is_on:
             with atomic_folder(folder / "adapter") as target:
                 models.save(target, None)
@@ -102,7 +118,7 @@ def run_syncer(config: Config, folder: Path, history: list[tape.Event], console:
             models.export(target, Chat(files.renderer.tokenizer, config.chat_template_kwargs), config.export_precision)
 
     with tape.Tape(folder, console) as events:
-        write_atomically(folder / "config.toml", config_file.dumps(config))
+        ownership.hold(tape.TAPE_FILE)
         device.run(halt.guard(main()), halt)
     console.say(f"Finished. The model is in {folder / 'model'}")
 

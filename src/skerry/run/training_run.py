@@ -1,10 +1,11 @@
 """The parts of a training run, and its chores between steps: evaluation, checkpoints and the export."""
 
 import asyncio
-import statistics
+import contextlib
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,12 +14,14 @@ from skerry.algorithms.algorithm import Algorithm
 from skerry.config import Config
 from skerry.engines.protocol import Engine
 from skerry.engines.weights import Weights
-from skerry.errors import RunError
+from skerry.errors import Interrupted, RunError, SkerryError, explain
 from skerry.models.loading import choose_device
 from skerry.records import Group
 from skerry.rollout.replay import Recording, Replay
 from skerry.rollout.scheduler import Plan, Scheduler
 from skerry.run.actor import Actor
+from skerry.run.best import BestSteps
+from skerry.run.divergence import Divergence
 from skerry.run.engines import Stage
 from skerry.run.folder import RunFolder
 from skerry.run.model_files import ModelFiles
@@ -28,10 +31,9 @@ from skerry.runtime.halt import Halt
 from skerry.runtime.hosts import Host, ThreadHost
 from skerry.telemetry import tape
 from skerry.telemetry.console import Console
-from skerry.telemetry.metrics import eval_metrics
 from skerry.telemetry.tape import Event
 from skerry.training import team
-from skerry.training.checkpoints import Checkpoint, atomic_folder, write_atomically
+from skerry.training.atomic import atomic_folder, write_atomically
 from skerry.training.export import Chat
 from skerry.training.models import Specs
 from skerry.training.optimizer import learning_rates
@@ -51,8 +53,11 @@ class TrainingRun:
         files: ModelFiles,
         source: tuple[Actor | Tutor, Plan] | Recording,
         console: Console,
+        halt: Halt,
     ) -> None:
-        self.config, self.steps, self.halt = config, folder.steps, Halt()
+        self.config, self.steps, self.halt = config, folder.steps, halt
+        self.ownership = folder.ownership
+        folder.check_model(files.vocabulary, files.spec.vision is not None)
         self._folder, self._files, self._source, self._console = folder, files, source, console
         self._side = side = None if isinstance(source, Recording) else source[0]
         self._actor, self._eval_sets = side if isinstance(side, Actor) else None, list(side.eval_sets if side else ())
@@ -69,13 +74,17 @@ class TrainingRun:
         self._early_notices: list[str] = []  # until there is a tape
         self._notice: Callable[[str], None] = self._early_notices.append
         self._chat = Chat(files.renderer.tokenizer, config.chat_template_kwargs)
-        self._scores: dict[tuple[int, str], float] = {}
+        self._scoring = folder.start.scoring
+        self._best = BestSteps(self._scoring, folder.history, self._saved_steps(), folder.last_start)
+        self._rescored_step: int | None = None  # an island's, whose weights have changed since its evaluation
+        self.divergence = Divergence()
         for event in folder.history:
-            self._note_score(event)
+            self.divergence.feed(event)
 
     async def start(self, stack: AsyncExitStack, device: Executor) -> None:
         config, folder, spec = self.config, self._folder, self._files.spec
         stage = Stage(stack, device, self.halt, lambda text: self._notice(text))
+        self.ownership.watch(stack, self.halt)
         if self._actor:
             await self._actor.start(stage, True, folder.checkpoint.folder if folder.checkpoint else None, folder.step)
             self.engine = self._actor.engine
@@ -85,9 +94,8 @@ class TrainingRun:
             await self.engine.load(Weights(self.trainer, frozen_too=True), folder.step)
         self.halt.check()
         self._console.say(f"Training {config.model} on {spec.device} in {spec.precision}, into {folder.path}")
-        self.tape, self.ledger, self._evaluations = stack.enter_context(
-            folder.open(self._console, self._files.vocabulary)
-        )
+        facts = {"former_best": self._best.former} if self._best.former else {}
+        self.tape, self.ledger, self._evaluations = stack.enter_context(folder.open(self._console, facts))
         track(config.trackers, folder.path, stack, self._console.say)
         if tokenizer := getattr(self._files.renderer.tokenizer, "backend_tokenizer", None):
             write_atomically(folder.path / "episodes/tokenizer.json", tokenizer.to_str())  # to show tokens by
@@ -118,49 +126,70 @@ class TrainingRun:
     async def between_steps(self, last: bool = False) -> None:
         """Evaluate and save, if either is due."""
         step, config = self.ledger.step, self.config
+        self.divergence.check(last)
         for cast in self._actor.casts if self._actor else ():
             cast.rewards.trainer_state = {"global_step": step, "max_steps": self.steps}
         if last or not step or (config.eval.every and step % config.eval.every == 0):
             await self.halt.guard(self._evaluate(step))
-        score, best, newest = self._score(step), self._best(), self._folder.checkpoints.newest
-        is_best = config.checkpoint.keep_best and score is not None and (not best or score > (best.score or 0))
-        is_due = (
-            config.checkpoint.every and step % config.checkpoint.every == 0 and not (newest and newest.step == step)
-        )
-        if last or is_best or is_due:
+        saved = self._saved_steps()
+        is_best = config.checkpoint.keep_best and self._best.is_best(step, saved)
+        is_due = config.checkpoint.every and step % config.checkpoint.every == 0
+        if last or ((is_best or is_due) and step not in saved):
             await self.checkpoint()
 
     async def checkpoint(self) -> None:
-        step, checkpoints = self.ledger.step, self._folder.checkpoints
+        step, checkpoints, config = self.ledger.step, self._folder.checkpoints, self.config.checkpoint
+        self.ownership.check()
         if not step or not await self.trainer.call("is_between_steps"):
             return
         self._console.status("saving")
         try:
             self._evaluations.sync()
-            with checkpoints.writing(step, self._score(step), self.ledger.snapshot()) as folder:
+            with checkpoints.writing(step, self._best.score(step), self._folder.snapshot(self.ledger)) as folder:
                 if folder is not None:
                     await self.trainer.call("save", folder, self._chat)
+                self.ownership.check()
         except Exception as error:
             raise RunError(
-                f"The checkpoint of step {step} could not be written; earlier ones are whole. {error}"
+                f"The checkpoint of step {step} could not be written; earlier ones are whole. {explain(error)}"
             ) from error
         self.tape.write("checkpoint_saved", step=step)
-        best = self._best() if self.config.checkpoint.keep_best else None
-        checkpoints.prune(self.config.checkpoint.keep, best.step if best else None)
+        checkpoints.prune(config.keep, self._best.to_keep(self._saved_steps()) if config.keep_best else ())
 
-    def _best(self) -> Checkpoint | None:
-        scored = [checkpoint for checkpoint in self._folder.checkpoints.whole if checkpoint.score is not None]
-        return max(scored, key=lambda checkpoint: checkpoint.score or 0.0, default=None)
+    async def stop(self, cause: Exception) -> Exception:
+        """Save the steps so far and the groups that wait. Returns the error to raise, which says if steps are lost."""
+        problems = [] if isinstance(cause, Interrupted) else [explain(cause)]
+        try:
+            await self.checkpoint()
+        except (SkerryError, OSError) as error:
+            if explain(error) not in problems:
+                problems.append(explain(error))
+        with contextlib.suppress(OSError):
+            self.tape.write("run_stopped", cause=" ".join(problems) or str(cause))
+        self.ownership.check()
+        saved = max(self._saved_steps(), default=0)
+        if saved == self.ledger.step or self.island:  # an island goes on from the pool's weights
+            return cause
+        resume = f"A resume starts after step {saved}" if saved else "A resume starts from the beginning, at step 0"
+        outlook = f"{resume}, and this start had reached step {self.ledger.step}."
+        if not isinstance(cause, SkerryError | OSError):  # a fault, whose traceback is needed
+            cause.add_note(outlook)
+            return cause
+        return RunError(" ".join([*problems, outlook]))
 
     async def finish(self) -> None:
         config, target = self.config, self._folder.path / "model"
         if config.lora.is_on:
-            with atomic_folder(target.with_name("adapter")) as folder:
-                await self.trainer.call("save_policy", folder)
-        with atomic_folder(target) as folder:
-            await self.trainer.call("export", folder, self._chat, config.export_precision)
+            await self._publish(target.with_name("adapter"), "save_policy")
+        await self._publish(target, "export", self._chat, config.export_precision)
         self.tape.write("run_finished", step=self.ledger.step, steps=self.steps)
         self._console.say(f"Finished. The model is in {target}")
+
+    async def _publish(self, target: Path, method: str, *args: Any) -> None:
+        self.ownership.check()
+        with atomic_folder(target) as folder:
+            await self.trainer.call(method, folder, *args)
+            self.ownership.check()
 
     def carry_over(self, groups: list[Group]) -> dict[str, Any]:
         """Called as the trainer starts, since only then is it known whether rollouts really overlap it."""
@@ -201,13 +230,13 @@ class TrainingRun:
             name=config.islands.name or "",
             island=f"{config.islands.name}@{first['time']}",
             groups=config.rollout.groups_per_step * config.islands.sync_every,
-            settings=await asyncio.to_thread(shared_settings, config),
-            data=self._folder.fixed["data.train"],
+            settings=shared_settings(config, self._folder.start.fixed),
+            data=self._folder.start.fixed["data.train"],
         )
 
         async def resume() -> None:
             step = self.ledger.step
-            self._scores = {key: score for key, score in self._scores.items() if key[0] != step}  # of other weights
+            self._rescored_step = step
             await engine.load(Weights(self.trainer), step)
 
         return Island(
@@ -216,15 +245,16 @@ class TrainingRun:
 
     async def _evaluate(self, step: int) -> None:
         for name in self._eval_sets:
-            if (step, name) in self._scores:
+            if self._best.has_score(step, name) and step != self._rescored_step:
                 continue
-            event: Event = {"version": step, "set": name}
+            event: Event = {"version": step, "set": name, "scoring": self._scoring[name]}
             if isinstance(self._side, Tutor):
                 event |= await self._side.measure_loss(name, self._logprob, self._console.status)
             elif self._side:
                 event |= await self._sample(self._side, name, step)
             self.tape.write(**event)
-            self._note_score(event)
+            self._best.feed(event)
+        self._rescored_step = None
 
     async def _logprob(self, groups: list[Group]) -> float:
         return await self.trainer.call("logprob", self.algorithm.weigh(groups))
@@ -237,13 +267,5 @@ class TrainingRun:
         await actor.engine.load(None, step)
         return {"event": "evaluated", "groups": groups}
 
-    def _note_score(self, event: Event) -> None:
-        if event["event"] == "evaluated":
-            metrics = eval_metrics("set", event["groups"], self.config.agent.success_threshold)
-            self._scores[event["version"], event["set"]] = metrics["eval/set"]
-        elif event["event"] == "loss_measured":
-            self._scores[event["version"], event["set"]] = -event["loss"]
-
-    def _score(self, step: int) -> float | None:
-        scores = [self._scores.get((step, name)) for name in self._eval_sets]
-        return statistics.fmean(s for s in scores if s is not None) if scores and None not in scores else None
+    def _saved_steps(self) -> list[int]:
+        return [checkpoint.step for checkpoint in self._folder.checkpoints.whole]

@@ -10,6 +10,7 @@ import functools
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
@@ -19,6 +20,7 @@ from skerry.runtime.halt import Halt
 
 P = ParamSpec("P")
 T = TypeVar("T")
+ECHO_SECONDS = 0.1  # wrappers such as `timeout` and `uv run` pass on a Ctrl-C that the run has also got
 
 
 class DeviceThread(Executor):
@@ -66,15 +68,22 @@ class DeviceThread(Executor):
 
 @contextlib.contextmanager
 def _signals_trip(halt: Halt) -> Iterator[None]:
-    """The first Ctrl-C or SIGTERM asks the run to save and stop. A second Ctrl-C stops it at once."""
+    """The first Ctrl-C, SIGTERM or SIGHUP asks the run to save and stop. A second Ctrl-C stops it at once."""
+    first_press: float | None = None
 
     def handle(number: int, _: object) -> None:
-        if number == signal.SIGINT and halt.reason is not None:
-            raise KeyboardInterrupt
+        nonlocal first_press
+        if number == signal.SIGINT:
+            first_press = first_press or time.monotonic()
+            if time.monotonic() > first_press + ECHO_SECONDS:
+                raise KeyboardInterrupt
         halt.trip(Interrupted(number))
 
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # under nohup the run goes on
+        numbers.append(signal.SIGHUP)
     on_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if on_main}
+    before = {number: signal.signal(number, handle) for number in numbers if on_main}
     try:
         yield
     finally:

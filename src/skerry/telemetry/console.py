@@ -1,8 +1,10 @@
 """The live progress display, on standard error. Like every report, it knows only the tape's events."""
 
 import math
-from collections.abc import Iterable
-from typing import Self
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TextIO, cast
 
 from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
@@ -25,9 +27,40 @@ COLUMNS = {
 }
 
 
+class LastingStream:
+    """A standard stream that never fails: once its terminal or its reader is gone, it discards what is written."""
+
+    def __init__(self, stream: TextIO, on_closed_pipe: Callable[[], None]) -> None:
+        self._stream = stream
+        self._on_closed_pipe = on_closed_pipe
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            # On the descriptor, so that other writers and Python's last flush do not fail either.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            if isinstance(error, BrokenPipeError):
+                self._on_closed_pipe()
+        return len(text)
+
+    def flush(self) -> None:
+        """Each write has flushed."""
+
+
 class Console:
-    def __init__(self, live: bool = True, stderr: bool = True) -> None:
-        self._terminal = Terminal(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    """What a command shows while it works. `on_closed_pipe` is called when the program that reads it has ended."""
+
+    def __init__(
+        self, live: bool = True, stderr: bool = True, on_closed_pipe: Callable[[], None] = lambda: None
+    ) -> None:
+        stream = cast(TextIO, LastingStream(sys.stderr if stderr else sys.stdout, on_closed_pipe))
+        self._terminal = Terminal(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar = Progress(
             *(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()),
             TextColumn("{task.description}", markup=False),

@@ -20,6 +20,7 @@ EPISODE_FIELDS = [field.name for field in dataclasses.fields(Episode) if field.n
 class Store(Log):
     def __init__(self, folder: Path, kind: Kind) -> None:
         super().__init__(_path(folder, kind))
+        self.folder = folder
 
     def add(self, group: Group) -> dict[str, Any]:
         return summarize(group) | {"stored": self.append(encode(group))}

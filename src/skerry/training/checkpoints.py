@@ -1,7 +1,7 @@
 """Checkpoint folders: written whole or not at all, verified before use, and pruned only after a newer one stands."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,11 +81,11 @@ class Checkpoints:
         self.whole = [checkpoint for checkpoint in self.whole if checkpoint.step != step]
         self.whole.append(_checkpoint(target, step, contents))
 
-    def prune(self, keep: int, best_step: int | None) -> None:
-        """Keep the newest `keep`, and that of `best_step`. The newest is sound: it was verified, or just written."""
+    def prune(self, keep: int, best_steps: Collection[int]) -> None:
+        """Keep the newest `keep`, and those of `best_steps`. The newest is sound: verified, or just written."""
         self._forget_deleted()
         for checkpoint in self.whole[:-keep]:
-            if checkpoint.step != best_step:
+            if checkpoint.step not in best_steps:
                 # Renamed first, so that a kill leaves no half of it under its own name.
                 remove(checkpoint.folder.rename(checkpoint.folder.with_suffix(".outgoing")))
                 self.whole.remove(checkpoint)
