@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from skerry.agents import graders
+import skerry
 from skerry.agents.rewards import Rewards
 from skerry.config_agent import AgentConfig
 from skerry.records import Episode, Task, Turn
@@ -57,12 +57,12 @@ def scored(completions, task=TASK, local=False, **settings):
     ],
 )
 def test_r4_math_compares_by_value(answer, completion, reward):
-    assert graders.math(completion, answer) == reward
+    assert skerry.rewards.math(completion, answer) == reward
 
 
 def test_r2_math_scores_off_the_main_thread_and_in_workers():
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(graders.math, "It is 12.", "12").result() == 1
+        assert thread.submit(skerry.rewards.math, "It is 12.", "12").result() == 1
         episodes = thread.submit(scored, ["It is 27.", "It is 28."], reward="math", workers=1).result()
     assert [episode.reward for episode in episodes] == [1, 0]
 
@@ -72,7 +72,7 @@ def test_r2_math_scores_off_the_main_thread_and_in_workers():
     [("007", " 007\n", 1), ("007", "7", 0), (0, "0", 1), (27.0, "27", 1), (27, "x", 0), (["a", "b"], "b", 1)],
 )
 def test_exact(answer, completion, reward):
-    assert graders.exact(completion, answer) == reward
+    assert skerry.rewards.exact(completion, answer) == reward
 
 
 def test_r1_a_reward_that_is_missing_or_broken_is_never_zero():

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from skerry import rewards
     from skerry.agents.own_loop import AgentSession
     from skerry.api import check, evaluate, sft, syncer, train
     from skerry.config import Config
@@ -25,6 +26,7 @@ __all__ = [
     "episodes",
     "evaluate",
     "metrics",
+    "rewards",
     "sft",
     "syncer",
     "train",
@@ -42,6 +44,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # On demand, so that `skerry --help` and worker processes start quickly.
+    if name == "rewards":
+        return import_module("skerry.rewards")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"skerry.{module}"), name)

@@ -63,6 +63,8 @@ class DataConfig(Section):
     """The column of text or chat messages. A dot reaches into a nested column."""
     answer: str = "answer"
     """The column that rewards get as `answer`. By default also verl's reward_model.ground_truth, or solution."""
+    rename: dict[str, str] = {}
+    """New names for columns, as { old = "new" }. Other settings and your functions use the new ones."""
     template: str | None = None
     """Makes each prompt from its row's columns, in Jinja: "Solve: {{ question }}"."""
     images: str | None = None

@@ -10,24 +10,55 @@ from skerry.config_agent import AgentConfig, RewardConfig
 from skerry.errors import UsageError, suggestion
 from skerry.runtime.functions import Signature, is_async, reraise_if_stopping, resolve, user_traceback
 
-EPISODE_ARGUMENTS = {"task", "prompt", "completion", "messages", "truncated", "seed", "solution_str"}
+EPISODE_ARGUMENTS = {
+    "task",
+    "prompt",
+    "completion",
+    "solution_str",
+    "messages",
+    "truncated",
+    "unfinished_thinking",
+    "seed",
+}
 GROUP_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
+JUDGE_SHARE_OF_TIMEOUT = 0.9
+
+
+class RewardSignature(Signature):
+    """A reward's signature. `defaults` are arguments that only the process with the run's settings can work out."""
+
+    defaults: Mapping[str, Any] = {}
+
+    def select(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A row's own `seed` goes before the group's."""
+        row = given.get("task")
+        own_seed = {"seed": row["seed"]} if isinstance(row, Mapping) and "seed" in row else {}
+        return super().select({**self.defaults, **given, **own_seed})
 
 
 class RewardPart:
-    def __init__(self, name: str, config: RewardConfig, shared_args: Mapping[str, Any]) -> None:
+    """One reward function. `columns` must come from the data, and columns named in `hides` could not reach it."""
+
+    def __init__(self, name: str, config: RewardConfig, shared_args: Mapping[str, Any], timeout: float) -> None:
         self.name, self.weight = name, config.weight
-        self._function = resolve(config.fn, "agent.reward", BUILT_IN)
-        if getattr(self._function, "__name__", "").startswith("get_") and self._function.__module__.startswith("trl."):
-            self._function = _made_by(self._function, name, config.args)
+        self.function = resolve(config.fn, "agent.reward", BUILT_IN)
+        origin = f"{getattr(self.function, '__module__', '')}:{getattr(self.function, '__name__', '')}"
+        if origin.startswith("trl.") and ":get_" in origin:
+            self.function = _made_by(self.function, name, config.args)
             config = config.model_copy(update={"args": {}})
-        self.signature = Signature(self._function, f'the reward "{name}"', {**shared_args, **config.args})
+        self.signature = RewardSignature(self.function, f'the reward "{name}"', {**shared_args, **config.args})
         if unknown := [key for key in config.args if not self.signature.takes(key)]:
             hint = suggestion(unknown[0], self.signature.names)
             raise UsageError(f'agent.reward.{name}.args: the function takes no "{unknown[0]}".{hint}')
+        if origin == BUILT_IN["judge"]:  # a slow judge must fail by itself: a timeout is held against the model
+            self.signature.defaults = {"give_up_after": JUDGE_SHARE_OF_TIMEOUT * timeout}
         self.per_group = bool(self.signature.names & {"completions", "completion_ids"})
-        self.is_async = is_async(self._function)
-        self.columns = self.signature.required - (GROUP_ARGUMENTS if self.per_group else EPISODE_ARGUMENTS)
+        self.is_async = is_async(self.function)
+        given = GROUP_ARGUMENTS if self.per_group else EPISODE_ARGUMENTS
+        self.columns = self.signature.required - given
+        # A built-in reward never means a column by these names.
+        asked = set() if origin in BUILT_IN.values() else self.signature.names - self.signature.args.keys()
+        self.hides = sorted(asked & (given | {"answer"}) - {"seed"})
 
     def score(self, arguments: dict[str, Any], count: int) -> list[Score]:
         scores = [Score() for _ in range(count)]
@@ -56,7 +87,7 @@ class RewardPart:
         if self.per_group:
             state = SimpleNamespace(**arguments.get("trainer_state", {}))
             arguments = arguments | {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
-        return self._function(**self.signature.fill(arguments))
+        return self.function(**self.signature.fill(arguments))
 
     def _read(self, result: Any, scores: list[Score]) -> list[Score]:
         is_list = hasattr(result, "__len__") and not isinstance(result, Mapping)
@@ -81,7 +112,8 @@ class RewardParts(dict[str, RewardPart]):
     """All of an agent's reward functions by name. Each worker process builds its own."""
 
     def __init__(self, config: AgentConfig) -> None:
-        super().__init__({name: RewardPart(name, part, config.args) for name, part in config.reward.items()})
+        for name, part in config.reward.items():
+            self[name] = RewardPart(name, part, config.args, config.timeout)
 
     def score(self, name: str, arguments: dict[str, Any], count: int) -> list[Score]:
         return self[name].score(arguments, count)

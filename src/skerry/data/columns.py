@@ -3,7 +3,7 @@
 import ast
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic_core import from_json
@@ -24,9 +24,10 @@ class Unreadable(Exception):
 
 
 class Columns:
-    """`structured` are those that may hold messages or tool schemas."""
+    """The columns that a run uses. `structured` may hold messages or tool schemas, and `new_names` is data.rename."""
 
-    def __init__(self, names: Collection[str], structured: Collection[str]) -> None:
+    def __init__(self, names: Collection[str], structured: Collection[str], new_names: Mapping[str, str]) -> None:
+        self._new_names = new_names
         self.names, self._structured = {*names, *structured}, structured
         self._renaming = functools.lru_cache(64)(self._rename)
 
@@ -48,9 +49,12 @@ class Columns:
         return row
 
     def _rename(self, keys: tuple[Any, ...]) -> dict[str, str]:
-        renaming: dict[str, str] = {}
-        for name in {name.partition(".")[0] for name in self.names if name not in keys} - {*keys}:
-            alike = [key for key in keys if str(key).strip().casefold() == name.casefold()]
+        renaming = {old: new for old, new in self._new_names.items() if old in keys}
+        renamed = [renaming.get(key, key) for key in keys]
+        if twice := next((new for new in renaming.values() if renamed.count(new) > 1), None):
+            raise Unreadable(f'data.rename makes two columns called "{twice}". Take another name.')
+        for name in {name.partition(".")[0] for name in self.names if name not in renamed} - {*renamed}:
+            alike = [key for key in keys if key not in renaming and str(key).strip().casefold() == name.casefold()]
             if len(alike) > 1:
                 raise Unreadable(f'"{name}" could be the column "{alike[0]}" or "{alike[1]}". Name one exactly.')
             renaming |= dict.fromkeys(alike, name)

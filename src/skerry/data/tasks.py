@@ -23,6 +23,7 @@ class TaskSet:
     """One source's tasks. They are checked at once; of very many, a sample is, and the rest as they are drawn.
 
     `needed` maps the arguments that must come from columns to who needs them. `source` may be a count of blank rows.
+    `check` says what else is wrong with a row, if anything is.
     """
 
     structured: tuple[str, ...] = ("tools",)  # columns that may be JSON text, besides the prompt
@@ -35,11 +36,13 @@ class TaskSet:
         needed: Mapping[str, str],
         needs_prompt: bool = True,
         cast: int = 0,
+        check: Callable[[Row], str | None] = lambda row: None,
     ) -> None:
+        self._check = check
         self._config, self._needed, self._needs_prompt, self.cast = config, needed, needs_prompt, cast
         self._template = PromptTemplate(config.template) if config.template else None
         names = [config.answer, config.images or "images", *needed, *(self._template.names if self._template else ())]
-        self._columns = Columns(names, (config.prompt, *self.structured))
+        self._columns = Columns(names, (config.prompt, *self.structured), config.rename)
         self._rows = self._read(source, setting)
         self.weight, self.has_chats, self.has_images = getattr(source, "weight", None), config.system is not None, False
         fingerprint = Fingerprint(len(self))
@@ -121,10 +124,8 @@ class TaskSet:
                 continue
 
     def _read(self, source: Source | int, setting: str) -> Rows:
-        split, names = (
-            "train" if setting == "data.train" else "test",
-            {n.partition(".")[0] for n in self._columns.names},
-        )
+        split = "train" if setting == "data.train" else "test"
+        names = {name.partition(".")[0] for name in self._columns.names} | self._config.rename.keys()
         return sources.blank(source) if isinstance(source, int) else sources.read(source, setting, split, names)
 
     def _checked(self, index: int, saved: Row) -> tuple[Row, Prompt]:
@@ -177,7 +178,7 @@ class TaskSet:
                 match = nearest(name, [*row, "completion", "messages", "truncated"])
                 advice = f'Did you mean "{match}"?' if match else "Add the column, or give it in agent.args."
                 return f'{user} takes "{name}", but there is no such column (found: {", ".join(row)}). {advice}'
-        return None
+        return self._check(row)
 
 
 def _trimmed(content: Any) -> Any:

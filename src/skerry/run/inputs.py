@@ -16,6 +16,7 @@ from skerry.data.tasks import TaskSet
 from skerry.errors import UsageError, suggestion
 from skerry.rollout.replay import Recording
 from skerry.rollout.scheduler import Plan
+from skerry.run.column_checks import ColumnChecks
 
 
 class Inputs:
@@ -57,7 +58,8 @@ class Inputs:
             self.casts.append(Cast(section, config.data.system, config.debug, config.is_scored))
         index = self._sections.index(section)
         cast = self.casts[index]
-        return TaskSet(source, config.data, setting, cast.columns, cast.agent.needs_prompt, index)
+        check = ColumnChecks(section, config.data).problem
+        return TaskSet(source, config.data, setting, cast.columns, cast.agent.needs_prompt, index, check)
 
 
 def held_out(sets: Sequence[Any], share: float, holdout_by_row: bool = False) -> dict[str, Any]:

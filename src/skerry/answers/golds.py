@@ -1,0 +1,40 @@
+"""The gold answers that the built-in rewards can compare a reply with."""
+
+import datetime
+import uuid
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+Gold = str | bool | Decimal
+
+
+class UnusableGold(ValueError):
+    """No reply could match it. The message continues a sentence that names the gold answer."""
+
+
+def options(answer: Any) -> list[Gold]:
+    """The right answers that one value of the answer column stands for."""
+    if hasattr(answer, "tolist"):  # NumPy's arrays and scalars
+        answer = answer.tolist()
+    if not isinstance(answer, list | tuple | set | frozenset):
+        return [_gold(answer)]
+    if not answer:
+        raise UnusableGold("is an empty list")
+    return [_gold(option) for option in answer]
+
+
+def _gold(value: Any) -> Gold:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int | float | Decimal):
+        number = Decimal(str(value))
+        if number.is_nan():
+            raise UnusableGold("holds NaN")
+        return number
+    if isinstance(value, str | Fraction | datetime.date | datetime.time | uuid.UUID):
+        if not str(value).strip():
+            raise UnusableGold("holds empty text")
+        return str(value).strip()
+    kind = "null" if value is None else f"a value of type {type(value).__name__}"
+    raise UnusableGold(f"holds {kind}")

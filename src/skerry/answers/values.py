@@ -1,0 +1,115 @@
+"""Picks the mathematical value out of the words around it."""
+
+import re
+from dataclasses import dataclass
+
+from skerry.answers import latex
+from skerry.answers.final import Answer
+from skerry.answers.units import SCALES, UNIT
+
+# Letters that are a product, though they could be a word.
+PRODUCT = r"(?:a?b?c?d?|x?y?z?|m?n|pq)"
+WORDS = re.compile(
+    rf"""(?<![^\s(/])(?!{PRODUCT}(?![A-Za-z'])(?!\ [a-z]{{3}}))
+    (?: (?=[A-Za-z]*[AEIOUYaeiouy])[A-Za-z]{{3,}} | (?i:is|it|in|of|or|to|at|on|by|be|we|he|so|as|an|if|no|my|up|do)
+      | [AaI](?=\ [a-z]{{2}}|') | [^\W\d\x00-\x7f]+ )
+    (?:['-][A-Za-z]+)*(?:\^\{{?[23]\}}?)?(?=$|[\s.,;:!?)/])""",
+    re.VERBOSE,
+)
+LEADING_UNIT = re.compile(rf" ?{UNIT}", re.IGNORECASE)
+LEADING_SCALE = re.compile(rf" ({'|'.join(SCALES)})\b")
+CHANGES_THE_VALUE = re.compile(r" (?:or (?:more|less|fewer|greater|higher|lower)|squared|cubed|factorial)\b")
+DENIED = re.compile(r"(?:\bnot|n't|\bnever|\bthan|\bexcept)(?: (?:be|equal|to|exactly))* ?$", re.IGNORECASE)
+JOINS = re.compile(r"(?:\W*[a-z]+){0,2}?\W*\b(?:or|and|maybe|perhaps|possibly)\b(?:\W+[a-z]+){0,4}\W*", re.IGNORECASE)
+OPERATES = re.compile(r" ?(?:times|plus|over|to|through|divided by|point|root) ?")
+DURATION = re.compile(r"\b(?:in|after|over|for|every|the|all) $", re.IGNORECASE)
+BOLD = re.compile(r"(?<![\w)])\*\*([^*]+)\*\*")
+SMALL_NUMBERS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen twenty"
+)
+NUMBER_WORDS = {word: str(number) for number, word in enumerate(SMALL_NUMBERS.split())}
+
+
+@dataclass(frozen=True)
+class _Mention:
+    """A value in a sentence, with the words between it and the value before."""
+
+    lead: str
+    value: str
+    has_unit: bool
+
+
+def stated_value(answer: Answer) -> str | None:
+    """The answer's value in normalised LaTeX. Values joined by "and" or "or" come as one list."""
+    text = latex.normalise(answer.text)
+    mentions = _mentions(text)
+    if not mentions:
+        last_word = re.fullmatch(r"(?:.* (?:is|are) )?(\w+)", text)
+        return NUMBER_WORDS.get(last_word[1].lower(), last_word[1]) if last_word else None
+    lists = [group for group in _lists(mentions) if not DENIED.search(group[0].lead)]
+    if not lists:
+        return None
+    is_calculation = any(re.match(r"[=+*/]|- |\\times", mention.value) for mention in mentions[1:])
+    if answer.is_marked and not re.search(r"\w", lists[0][0].lead) and not is_calculation:
+        chosen = lists[0]
+    else:
+        chosen = _emphasised(lists, answer.text) or _last(lists)
+    return ", ".join(mention.value for mention in chosen)
+
+
+def _mentions(text: str) -> list[_Mention]:
+    """The stretches of mathematics between the words."""
+    masked = WORDS.sub(lambda word: "\0" * len(word[0]), text)
+    mentions = []
+    position = 0
+    for stretch in re.finditer(r"[^\0]+", masked):
+        start = max(position, stretch.start())
+        value = _trimmed(text[start : stretch.end()])
+        is_alone = not mentions and stretch.end() == len(text)
+        if not re.search(r"[\d\\]|[A-Za-z] ?[-+*/^=<>] ?\w", value) and not (value and is_alone):
+            continue
+        start = text.index(value, start)
+        end = start + len(value)
+        if scale := LEADING_SCALE.match(text, end):
+            value = rf"{value}\times 10^{{{SCALES[scale[1]]}}}"
+            end = scale.end()
+        if unit := LEADING_UNIT.match(text, end) or CHANGES_THE_VALUE.match(text, end):
+            value += unit[0]
+            end = unit.end()
+        mentions.append(_Mention(text[position:start], value, has_unit=bool(unit)))
+        position = end
+    return mentions
+
+
+def _trimmed(stretch: str) -> str:
+    """Without the sentence's punctuation, and the half of a bracket that belongs to words."""
+    value = re.sub(r"[^\w)\]}%°!|']+$", "", re.sub(r"^(?:[\s,;:!?)]|\.(?!\d))+", "", stretch))
+    surplus = sum(map(value.count, "([")) - sum(map(value.count, ")]"))
+    if surplus > 0 and value.startswith("("):
+        return value[1:]
+    return value.removesuffix(")") if surplus < 0 else value
+
+
+def _lists(mentions: list[_Mention]) -> list[list[_Mention]]:
+    """Groups the values that are given together, as in "2 or 3" and "2 hours 30 minutes"."""
+    lists = [[mentions[0]]]
+    for mention in mentions[1:]:
+        is_next_part = not re.search(r"\w", mention.lead) and lists[-1][-1].has_unit and mention.value[0].isdigit()
+        is_joined = JOINS.fullmatch(mention.lead) or OPERATES.fullmatch(mention.lead) or is_next_part
+        if is_joined and not DENIED.search(mention.lead):
+            lists[-1].append(mention)
+        else:
+            lists.append([mention])
+    return lists
+
+
+def _emphasised(lists: list[list[_Mention]], written: str) -> list[_Mention] | None:
+    bold = {mention.value for text in BOLD.findall(written) for mention in _mentions(latex.normalise(text))}
+    return next((group for group in reversed(lists) if any(mention.value in bold for mention in group)), None)
+
+
+def _last(lists: list[list[_Mention]]) -> list[_Mention]:
+    """The last, but of "She sold 72 clips in 2 months" not the months."""
+    stated = [group for group in lists if not (DURATION.search(group[0].lead) and group[0].has_unit)]
+    return (stated or lists)[-1]
