@@ -20,9 +20,10 @@ def frozen(linears: Sequence[nn.Linear], piece_rows: int | None = None) -> "Fuse
     is_fp32, has_onednn = weight.dtype == torch.float32, weight.is_cpu and torch.backends.mkldnn.is_available()
     if is_fp32 and torch.backends.cpu.get_cpu_capability() == "AVX2" and (loops := compiled.loops("decode", weight)):
         return StreamedProjection(linears, loops)
-    if has_onednn and (is_fp32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
-        return PackedProjection(linears, piece_rows)
-    return FusedProjection(linears)
+    can_pack = has_onednn and (is_fp32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if not is_fp32 and any(hasattr(linear, "lora_A") for linear in linears):
+        return PackedAdaptedProjection(linears) if can_pack else AdaptedProjection(linears)
+    return PackedProjection(linears, piece_rows) if can_pack else FusedProjection(linears)
 
 
 class FusedProjection(Projection):
@@ -62,16 +63,14 @@ class FusedProjection(Projection):
         return weight, None if self.linears[0].bias is None else torch.cat([linear.bias for linear in self.linears])
 
     def _merged(self) -> list[Tensor]:
-        """With its adapter added in, a layer decodes as fast as without one."""
+        """With its adapter added in, a layer decodes as fast as without one. Only fp32 can hold that sum."""
         weights: list[Tensor] = []
         for linear in self.linears:
             down, up = lora.factors(linear)
             weights.append(linear.weight)
             if down is not None and up is not None:
-                with torch.autocast(down.device.type, enabled=False):
-                    base = linear.weight.float()
-                    merged = torch.addmm(base, up.float(), down.float(), out=recurring(base, base.shape))
-                weights[-1] = merged.to(self._dtype)
+                base = linear.weight
+                weights[-1] = torch.addmm(base, up, down, out=recurring(base, base.shape))
         return weights
 
 
@@ -86,9 +85,46 @@ class PackedProjection(FusedProjection):
         return [torch.ops.mkldnn._linear_pointwise(x, *piece, "none", [], "") for piece in self._pieces]
 
     def _lay_out(self) -> list[Piece]:
-        (weight, bias), pack = self._fused(self._merged()), torch.ops.mkldnn._reorder_linear_weight
+        weight, bias = self._fused(self._merged())
         pieces = (slice(start, start + self._piece_rows) for start in range(0, len(weight), self._piece_rows))
-        return [(pack(weight[at].to(self._dtype), 32), None if bias is None else bias[at]) for at in pieces]
+        return [(_packed(weight[at].to(self._dtype)), None if bias is None else bias[at]) for at in pieces]
+
+
+class AdaptedProjection(FusedProjection):
+    """Layers in bf16, with their adapters kept apart: see `lora.add_base_`. The base is read where it lies."""
+
+    def _products(self, x: Tensor) -> list[Tensor]:
+        (down, _), (up, _), *bases = self._pieces
+        return [self._add_bases(nn.functional.linear(nn.functional.linear(x, down), up), x, bases)]
+
+    def _add_bases(self, change: Tensor, x: Tensor, bases: list[Piece]) -> Tensor:
+        for columns, base in zip(change.split_with_sizes(self._widths, -1), bases, strict=True):
+            lora.add_base_(columns, x, *base)
+        return change
+
+    def _lay_out(self) -> list[Piece]:
+        """All the layers' adapters as one pair of factors, and then the base."""
+        downs, ups = [], []
+        for linear in self.linears:
+            down, up = lora.factors(linear)
+            downs.append(linear.weight[:0] if down is None else down)
+            ups.append(linear.weight[:, :0] if up is None else up)
+        factors = [torch.cat(downs), torch.block_diag(*ups)]
+        return [*((factor.to(self._dtype), None) for factor in factors), *self._bases()]
+
+    def _bases(self) -> list[Piece]:
+        return [(linear.weight, linear.bias) for linear in self.linears]
+
+
+class PackedAdaptedProjection(AdaptedProjection):
+    """The same, with the base as in `PackedProjection`. oneDNN adds the change to its fp32 sums too."""
+
+    def _add_bases(self, change: Tensor, x: Tensor, bases: list[Piece]) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.binary(x, change, *bases[0], "add")
+
+    def _bases(self) -> list[Piece]:
+        weight, bias = self._fused([linear.weight for linear in self.linears])
+        return [(_packed(weight), bias)]
 
 
 class StreamedProjection(FusedProjection):
@@ -109,3 +145,7 @@ class StreamedProjection(FusedProjection):
 
     def _lay_out(self) -> list[Piece]:
         return [(weight.numpy(), linear.bias) for weight, linear in zip(self._merged(), self.linears, strict=True)]
+
+
+def _packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32)

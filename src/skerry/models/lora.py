@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from skerry.config_algorithm import LoraConfig
 from skerry.errors import UsageError, first_line, suggestion
+from skerry.models.attention import compute_dtype
 from skerry.models.loading import ModelSpec, load_model
 from skerry.models.routers import routers
 
@@ -19,6 +21,35 @@ NAME = "default"  # peft's name for a model's only adapter
 
 def attach(model: Any, spec: ModelSpec) -> Any:
     """Add the adapter to `model` in place and freeze all else. Returns peft's handle on it."""
+    handle = _wrap(model, spec)
+    for layer in model.modules():
+        if hasattr(layer, "lora_A"):
+            layer.forward = functools.partial(_forward, layer)
+    return handle
+
+
+def add_base_(change: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Add a linear layer's output to the `change` that its adapter makes, in place. Both are [tokens, features].
+
+    A young adapter's change is smaller than a step of bf16, so adding it to rounded weights or to a rounded output
+    erases it. In this order it enters the product's fp32 sum, before anything is rounded.
+    """
+    change.addmm_(x, weight.to(x.dtype).T)
+    return change if bias is None else change.add_(bias)
+
+
+def _forward(layer: Any, x: Tensor) -> Tensor:
+    """An adapted layer's forward. peft's own adds the change to the rounded output: see `add_base_`."""
+    down, up = factors(layer)
+    assert down is not None
+    assert up is not None
+    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
+    change = nn.functional.linear(nn.functional.linear(rows, down), up)
+    weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
+    return add_base_(change, rows, weight, layer.bias).unflatten(0, x.shape[:-1])
+
+
+def _wrap(model: Any, spec: ModelSpec) -> Any:
     import peft
 
     config = spec.lora
@@ -103,6 +134,8 @@ def _targets(model: Any, wanted: list[str]) -> list[str]:
 
 
 def _unsupported(handle: Any) -> str | None:
+    from peft.tuners.lora import Linear
+
     config, model = handle.peft_config[NAME], handle.get_base_model()
     if config.peft_type != "LORA" or any(getattr(module, "lora_variant", None) for module in model.modules()):
         return "is not plain LoRA"
@@ -110,6 +143,9 @@ def _unsupported(handle: Any) -> str | None:
         n
         for n, p in model.named_parameters()
         if p.requires_grad and not n.endswith((f".lora_A.{NAME}.weight", f".lora_B.{NAME}.weight"))
+    ]
+    others += [
+        name for name, layer in model.named_modules() if hasattr(layer, "lora_A") and not isinstance(layer, Linear)
     ]
     if others or hasattr(model.get_output_embeddings(), "lora_A"):
         return f"changes more than the decoder's linear layers, such as {next(iter(others), 'the head')}"

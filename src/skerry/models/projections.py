@@ -43,10 +43,12 @@ class _Project(torch.autograd.Function):
         x = x.to(compute_dtype(x))
         outputs, narrow = [], list[Any]()
         for weight, bias, down, up in _by_layer(tensors[count:]):
-            outputs.append(nn.functional.linear(x, weight, bias))
-            narrow.append(None if down is None else nn.functional.linear(x, down))
-            if down is not None:
-                outputs[-1].addmm_(narrow[-1], up.T.to(x.dtype))
+            if down is None:
+                narrow.append(None)
+                outputs.append(nn.functional.linear(x, weight, bias))
+            else:
+                narrow.append(nn.functional.linear(x, down))
+                outputs.append(lora.add_base_(nn.functional.linear(narrow[-1], up), x, weight, bias))
         ctx.save_for_backward(*tensors, *narrow)
         ctx.prepare, ctx.count = prepare, count
         return tuple(outputs)
