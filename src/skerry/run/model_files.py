@@ -5,11 +5,11 @@ import hashlib
 import json
 from typing import Any
 
-from skerry.agents.rendering import Renderer
 from skerry.config import Config
 from skerry.errors import UsageError
 from skerry.models import loading
 from skerry.records import derive_seed
+from skerry.run.vocabulary import CheckedRenderer
 
 
 class ModelFiles:
@@ -28,8 +28,14 @@ class ModelFiles:
         if self._processor and self._processor.chat_template:
             tokenizer.chat_template = self._processor.chat_template
         image_id = self._config.image_token_id if sees else -1
-        self.renderer = Renderer(
-            tokenizer, config.chat_template, config.chat_template_kwargs, self._processor, image_id
+        self.renderer = CheckedRenderer(
+            tokenizer,
+            config.chat_template,
+            config.chat_template_kwargs,
+            self._processor,
+            image_id,
+            model=config.model,
+            embedding_rows=self._config.get_text_config().vocab_size,
         )
         self.stop_ids = loading.load_stop_ids(config.model, self._config, tokenizer) | set(config.rollout.stop_ids)
         self.vocabulary = hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
