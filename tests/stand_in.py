@@ -22,6 +22,17 @@ from skerry.training.outlet import Outlet
 from skerry.training.ranks import ALONE
 
 
+async def serve(stack, server):
+    """In this process, until `stack` closes. Returns the [engine] section for it."""
+    app = web.Application()
+    app.router.add_route("*", "/{path}", server.handle)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    return {"backend": "sglang", "urls": [f"http://127.0.0.1:{runner.addresses[0][1]}"]}
+
+
 def as_python(folder):
     """What to give as engine.python."""
     path = Path(folder, "stand-in")
@@ -31,7 +42,8 @@ def as_python(folder):
 
 
 class StandIn:
-    def __init__(self, model):
+    def __init__(self, model, context_tokens=4090):
+        self.context_tokens = context_tokens
         self.tokenizer, self.label, self.replies, self.added = load_tokenizer(model), "default", {}, {}
         self.use(ModelSpec(model))
 
@@ -57,7 +69,7 @@ class StandIn:
                 )
             case "/update_weight_version":
                 self.label = body["new_version"]
-        return web.json_response({"weight_version": self.label, "max_req_input_len": 4090})
+        return web.json_response({"weight_version": self.label, "max_req_input_len": self.context_tokens})
 
     async def generate(self, body):
         given, ids, key = body["sampling_params"], body["input_ids"], object()

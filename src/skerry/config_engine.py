@@ -36,7 +36,8 @@ class EngineConfig(Section):
     cores: PositiveInt | None = None
     """The cores that a partitioned engine on a CPU takes from the trainer. By default half."""
     cache_tokens: PositiveInt | None = None
-    """The KV cache's size. By default what fits in 2 GiB on a CPU, or in 30% of a GPU's free memory."""
+    """The KV cache's size. By default what fits in 2 GiB on a CPU, or in 30% of a GPU's free memory. It never cuts an
+    episode: it grows for a single sequence that is longer."""
     max_batch: PositiveInt = 256
     """Requests that are decoded at once."""
     prefill_tokens: PositiveInt = 1024
@@ -51,8 +52,9 @@ class EngineConfig(Section):
     """The Python that has vLLM or SGLang. By default this one."""
     args: list[str] = []
     """More flags for them."""
-    transfer: Literal["folder", "nccl"] = "folder"
-    """How weights reach servers. "nccl" is vLLM's own transfer, and needs vLLM beside Skerry and GPUs of its own."""
+    transfer: Literal["folder", "nccl", "adapter"] = "folder"
+    """How weights reach servers. "nccl" is vLLM's own transfer, and needs vLLM beside Skerry and GPUs of its own.
+    "adapter" sends a LoRA adapter unmerged even in bf16: that is quick, but servers then lose most of a small one."""
     folder: Output | None = None
     """Where weights are left for servers, which must see it under the same path. By default in the run's folder."""
     timeout: PositiveFloat = 1800.0

@@ -16,7 +16,7 @@ from skerry.engines.sampling import Generation, sample
 from skerry.engines.shared_runner import SharedRunner
 from skerry.engines.weights import Prefill
 from skerry.errors import if_out_of_memory
-from skerry.models.loading import ModelSpec
+from skerry.models.loading import DTYPES, ModelSpec
 from skerry.models.policy import Policy
 from skerry.records import Turn
 
@@ -30,18 +30,21 @@ class Batcher:
     def __init__(self, spec: ModelSpec, config: EngineConfig, tokenizer: Any, version: int = 0) -> None:
         self._policy = Policy(spec).freeze()
         self._tokenizer, self._max_batch, self._version = tokenizer, config.max_batch, version
-        self._capacity = config.cache_tokens or _default_capacity(self._policy)
+        self._context_tokens = spec.context_tokens
+        cache_tokens = config.cache_tokens or default_cache_tokens(self._policy.model.config, spec)
         runner = SharedRunner if self._policy.shares else OwnRunner
-        self._runner = runner(self._policy, self._capacity, config.prefill_tokens)
+        self._runner = runner(self._policy, cache_tokens, config.prefill_tokens)
         self._generations: dict[int, Generation] = {}  # oldest first
         self._keys: dict[Generation, int] = {}
         self._prefill: Prefill | None = None
 
     def describe(self) -> tuple[int, str | None]:
-        """The longest sequence that fits the cache, and why prefixes are not shared (None if they are)."""
-        return self._capacity, self._policy.why_unshared
+        """The longest sequence that it takes, and why prefixes are not shared (None if they are)."""
+        return self._context_tokens, self._policy.why_unshared
 
-    @if_out_of_memory("It", "Lower engine.cache_tokens, engine.max_batch or engine.prefill_tokens.")
+    @if_out_of_memory(
+        "It", "Lower engine.cache_tokens, engine.max_batch, engine.prefill_tokens or rollout.max_context_tokens."
+    )
     @torch.inference_mode()
     def step(self, added: dict[int, Request], cancelled: list[int]) -> dict[int, Turn]:
         """Take in and cancel requests, run one forward, and return the turns that it finished."""
@@ -104,10 +107,9 @@ def cache_bytes_a_token(config: Any, dtype: torch.dtype) -> int:
     return config.num_hidden_layers * key_heads * head_dim * 2 * dtype.itemsize
 
 
-def _default_capacity(policy: Policy) -> int:
-    token_bytes = cache_bytes_a_token(policy.model.config.get_text_config(), policy.dtype)
-    if policy.device.type == "cpu":
-        budget = CPU_CACHE_BYTES
-    else:
-        budget = int(GPU_CACHE_SHARE * torch.cuda.mem_get_info(policy.device)[0])
+def default_cache_tokens(config: Any, spec: ModelSpec) -> int:
+    token_bytes = cache_bytes_a_token(config.get_text_config(), DTYPES[spec.precision])
+    budget = CPU_CACHE_BYTES
+    if spec.device != "cpu":
+        budget = int(GPU_CACHE_SHARE * torch.cuda.mem_get_info(spec.device)[0])
     return min(budget // token_bytes, MOST_CACHE_TOKENS)

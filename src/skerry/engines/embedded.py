@@ -56,10 +56,11 @@ class EmbeddedEngine:
 
     async def load(self, weights: Weights | None, version: int) -> None:
         async with self._turnstile:
+            self._yielded = True  # and it stays so if this is cancelled, with half of the weights written
             if weights:
                 await self._write(weights)
             await self._call("restart", version)
-        self._yielded = False
+            self._yielded = False
         self._wake()
 
     def close(self) -> None:

@@ -13,18 +13,22 @@ from transformers import Cache
 from skerry.engines.sampling import Generation
 from skerry.models.policy import Policy
 
+HEADROOM = 256  # tokens that are reserved at a time, since most replies end long before their limit
+
 
 @dataclass
 class Cohort:
     """Requests that entered together with one length. They need no padding, which recurrent layers would take in."""
 
     rows: list[Generation]
-    reserved: int
+    reserved: int  # tokens for each row
     length: int
     cache: dict[str, Any] = field(default_factory=dict)
 
 
 class OwnRunner:
+    """The cohorts' caches hold `capacity` tokens in all. A sequence that is longer runs alone."""
+
     def __init__(self, policy: Policy, capacity: int, prefill_tokens: int) -> None:
         self._policy, self._capacity, self._prefill_tokens = policy, capacity, prefill_tokens
         self.clear()
@@ -38,6 +42,7 @@ class OwnRunner:
         self._cohorts = [cohort for cohort in self._cohorts if not self._running.isdisjoint(cohort.rows)]
 
     def advance(self, generations: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
+        self._extend_reservations()
         self._admit(generations)
         ready, logits = [], []
         for cohort in self._cohorts:
@@ -46,24 +51,35 @@ class OwnRunner:
             logits.append(self._forward(cohort)[live])
         return ready, torch.cat(logits)
 
+    def _room(self) -> int:
+        return self._capacity - sum(cohort.reserved * len(cohort.rows) for cohort in self._cohorts)
+
+    def _extend_reservations(self) -> None:
+        """Where that takes more room than there is, the newest cohorts lose their caches and enter again later."""
+        for cohort in self._cohorts:
+            if cohort.length > cohort.reserved:
+                cohort.reserved = max(map(_reservation, cohort.rows))
+        while self._room() < 0 and sum(len(cohort.rows) for cohort in self._cohorts) > 1:
+            self._running.difference_update(self._cohorts.pop().rows)
+
     def _admit(self, generations: Sequence[Generation]) -> None:
-        room = self._capacity - sum(cohort.reserved for cohort in self._cohorts)
+        room = self._room()
         by_shape: dict[tuple[int, int], list[Generation]] = defaultdict(list)
         for generation in generations:
             if generation not in self._running:
-                room -= generation.most_tokens
-                if room < 0:
+                reserved = _reservation(generation)
+                room -= reserved
+                if room < 0 and self._running:
                     break
                 self._running.add(generation)
                 if generation.request.images:
-                    self._cohorts.append(Cohort([generation], generation.most_tokens, len(generation.tokens)))
+                    self._cohorts.append(Cohort([generation], reserved, len(generation.tokens)))
                 else:
-                    by_shape[len(generation.tokens), generation.most_tokens].append(generation)
-        for (length, most_tokens), entering in by_shape.items():
+                    by_shape[len(generation.tokens), reserved].append(generation)
+        for (length, reserved), entering in by_shape.items():
             size = max(1, self._prefill_tokens // length)
             for start in range(0, len(entering), size):
-                rows = entering[start : start + size]
-                self._cohorts.append(Cohort(rows, most_tokens * len(rows), length))
+                self._cohorts.append(Cohort(entering[start : start + size], reserved, length))
 
     def _forward(self, cohort: Cohort) -> Tensor:
         if cohort.length - 1 == self._policy.rope_switch:
@@ -80,3 +96,7 @@ class OwnRunner:
             cohort.cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
         cohort.length += 1
         return logits[:, 0]
+
+
+def _reservation(generation: Generation) -> int:
+    return min(generation.most_tokens, len(generation.tokens) + HEADROOM)

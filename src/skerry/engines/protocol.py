@@ -51,7 +51,7 @@ class Engine(Protocol):
 
     @property
     def capacity(self) -> int:
-        """The most tokens in a context and its reply."""
+        """The run's limit on the tokens in a context and its reply. No cache's size lowers it."""
 
     async def generate(self, request: Request) -> Turn:
         """Sample one turn. Cancelling the call frees what it holds. An engine's failure raises `RunError`."""
@@ -60,4 +60,8 @@ class Engine(Protocol):
         """If colocated, stop sampling and free the cache until the next `load`."""
 
     async def load(self, weights: Weights | None, version: int) -> None:
-        """Take new weights, or keep its own, and drop the cache. Unfinished turns go on under the new version."""
+        """Take new weights, or keep its own, and drop the cache. Unfinished turns go on under the new version.
+
+        Cancelling this or `yield_device` leaves the trainer fit for its next call. The engine may then be of no more
+        use, but it returns no token of half-loaded weights.
+        """

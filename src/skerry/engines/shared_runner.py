@@ -1,5 +1,6 @@
 """The engine's fast path: one forward prefills and decodes all running requests, each distinct token once."""
 
+import math
 import warnings
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -25,9 +26,12 @@ from skerry.models.policy import Policy
 from skerry.models.tree_attention import TreeAttention
 
 Decode = Callable[[Tensor, Pool, Scoring], Tensor]
+OVERSIZE_GROWTH = 1.25  # small, since memory is short by then
 
 
 class SharedRunner:
+    """Requests share a cache of `capacity` tokens. For a sequence that is longer, it grows until the next `clear`."""
+
     def __init__(self, policy: Policy, capacity: int, prefill_tokens: int) -> None:
         self._policy, self._capacity, self._prefill_tokens = policy, capacity, prefill_tokens
         self._paged = _paged_attention(policy.device)
@@ -41,6 +45,7 @@ class SharedRunner:
         # One a layer. An idle cache takes no memory. They come back at their last size, since each growth costs
         # a copy and a new graph, and leaves holes in a CPU's heap.
         self._pools: list[Pool] = []
+        self._slots = min(self._slots, self._capacity)
         if self._graph:
             self._graph.forget()
 
@@ -51,6 +56,7 @@ class SharedRunner:
         prompts = [np.array(request.context[:-1]) for request in trained]
         ids = prompts[0][: min(shared_lengths(prompts)[1:], default=None)]
         if len(ids) >= stems.LEAST_PREFILL:
+            self._cache.capacity = max(self._cache.capacity, len(ids) + 1)
             states = prefill(ids, trained[0].images)
             self._pools = list(map(Pool, states[::2], states[1::2]))
             self._slots = max(self._slots, len(ids) + 1)  # so that they are copied before anything is written
@@ -62,10 +68,11 @@ class SharedRunner:
 
     def advance(self, generations: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
         """Run one forward. Returns the generations that are ready for a new token, and their logits."""
+        self._make_room_for(generations[0])
         token_of, prefilling = self._schedule(generations)
         ready = [generation for generation, path in self._paths.items() if len(path) == len(generation.tokens)]
         if self._cache.extent > self._slots:
-            self._slots = min(self._capacity, self._more_slots())
+            self._slots = min(self._cache.capacity, self._more_slots())
             if self._graph:
                 self._graph.forget()
         step, row_of = _Step(self._policy, self._pools, self._slots), dict[int, int]()
@@ -94,6 +101,11 @@ class SharedRunner:
         step.wanted = columns if prefilling else None
         logits, _ = self._policy.logits(inputs, columns)
         return ready, logits[0] if are_distinct else logits[0].index_select(0, self._policy.tensor(copies))
+
+    def _make_room_for(self, oldest: Generation) -> None:
+        """The oldest request can push all others out, so it always goes on if the cache holds it alone."""
+        if len(oldest.tokens) > self._cache.capacity:
+            self._cache.capacity = min(oldest.most_tokens, math.ceil(OVERSIZE_GROWTH * len(oldest.tokens)))
 
     def _more_slots(self) -> int:
         """Twice as many. On a CPU, the last growth goes to a size that will last, since each one strands memory."""

@@ -1,5 +1,6 @@
 """The trainer's present weights, in each of the forms that an engine may ask for."""
 
+import asyncio
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -30,16 +31,31 @@ class Weights:
         """One small file after another. Through a pipe they would take several times as long."""
         with tempfile.TemporaryDirectory(prefix="skerry-weights-") as folder:
             start, path = 0, Path(folder, "part.safetensors")
-            while count := await self._trainer.call("outlet", "write_part", start, path):
+            while count := await self._write_files("write_part", start, path):
                 await read(path)
                 start += count
 
-    async def save(self, folder: Path, precision: str) -> None:
-        """The model, or with LoRA its adapter."""
-        await self._trainer.call("outlet", "save", folder, precision)
+    async def save_model(self, folder: Path, precision: str) -> None:
+        """With its adapter merged in, if it has one."""
+        await self._write_files("save_model", folder, precision)
+
+    async def save_adapter(self, folder: Path) -> None:
+        await self._write_files("save_adapter", folder)
 
     async def send(self, url: str, *how: Any) -> None:
         await self._trainer.call("outlet", "send", url, *how)
 
     async def logprobs(self, ids: list[int]) -> list[float]:
         return await self._trainer.call("outlet", "logprobs", ids)
+
+    async def _write_files(self, method: str, *args: Any) -> Any:
+        """Have the trainer write into a folder. If this is cancelled, it still waits until the trainer is done.
+
+        The caller removes the folder next. The first rank would then fail alone, and no checkpoint could follow.
+        """
+        writing = asyncio.create_task(self._trainer.call("outlet", method, *args))
+        try:
+            return await asyncio.shield(writing)
+        except asyncio.CancelledError:
+            await asyncio.gather(writing, return_exceptions=True)
+            raise

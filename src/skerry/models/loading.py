@@ -18,6 +18,7 @@ from skerry.errors import UsageError, first_line, is_out_of_memory, suggestion
 from skerry.runtime.allocator import outside_the_heap
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+UNSTATED_CONTEXT = 2**20  # for a model that has no limit of its own, such as one without position embeddings
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class ModelSpec:
     seed: int = 0  # of a new adapter
     setting: str = "model"  # that names it
     share: tuple[int, int] | None = None  # this rank and their number, if the model is to be sharded
+
+    @property
+    def context_tokens(self) -> int:
+        """The most tokens in a prompt and its reply."""
+        return self.max_context_tokens or UNSTATED_CONTEXT
 
     def saved_in(self, checkpoint: Path) -> "ModelSpec":
         if self.lora:

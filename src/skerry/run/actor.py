@@ -36,6 +36,8 @@ class Actor:
         self, stage: Stage, is_trained: bool = False, checkpoint: Path | None = None, version: int = 0
     ) -> None:
         config, stack, spec, tokenizer = self._config, stage.stack, self._files.spec, self._files.renderer.tokenizer
+        # An agent may catch the error, and its episode would then only be dropped.
+        self._files.renderer.on_refusal = stage.halt.trip
         if served := [cast.agent for cast in self.casts if isinstance(cast.agent, OwnLoopAgent)]:
             from skerry.agents.gateway.server import Gateway  # only such runs wait for its imports
 
@@ -85,10 +87,9 @@ class Actor:
     def _player(self, group_size: int, seed: int, sampling: Sampling) -> Play:
         rollout, files = self._config.rollout, self._files
         sampling = dataclasses.replace(sampling, stop_ids=files.stop_ids, stop=tuple(rollout.stop))
-        limit = min(files.spec.max_context_tokens or self.engine.capacity, self.engine.capacity)
         slots, players = asyncio.Semaphore(rollout.max_concurrent_episodes), []
         for cast, parser in zip(self.casts, self._parsers, strict=True):
-            limits = (limit, cast.config.max_turns, rollout.max_episode_tokens)
+            limits = (self.engine.capacity, cast.config.max_turns, rollout.max_episode_tokens)
             sampler = Sampler(self.engine, files.renderer, parser, sampling, *limits)
             players.append(Player(cast.agent, sampler, cast.rewards, cast.config, group_size, seed, slots))
         return lambda group: players[group.task.cast].play(group)

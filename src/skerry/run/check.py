@@ -41,14 +41,16 @@ async def check(config: Config, inputs: Inputs, files: ModelFiles, actor: Actor,
     lengths = (
         [n for task in tasks if (n := _length(task, inputs, files))] or [len(context) for context in contexts] or [0]
     )
-    limit = min(files.spec.max_context_tokens or actor.engine.capacity, actor.engine.capacity)
+    limit = actor.engine.capacity
     say(f"\nThe lengths of {len(lengths)} prompts", "bold")
     say(
         f"  median {statistics.median(lengths):.0f} tokens, longest {max(lengths)}; the limit with the reply is {limit}"
     )
-    if cramped := sum(length + rollout.max_new_tokens > limit for length in lengths):
-        dropped = sum(length >= limit for length in lengths)
-        say(f"  {dropped} would be dropped, and {cramped - dropped} leave less than rollout.max_new_tokens.", "yellow")
+    dropped = sum(length >= limit for length in lengths)
+    cramped = sum(length < limit < length + rollout.max_new_tokens for length in lengths)
+    # No prompt could leave room for a reply that is as long as the context.
+    if dropped or (cramped and rollout.max_new_tokens < limit):
+        say(f"  {dropped} would be dropped, and {cramped} leave less than rollout.max_new_tokens.", "yellow")
     _show_memory(config, files, max(lengths), say)
     if len(group.usable) < rollout.min_group_size:
         cause = next((episode.error for episode in group.episodes if episode.error), "Every reward was None.")

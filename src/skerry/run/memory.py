@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from skerry.config import Config
-from skerry.engines.batcher import cache_bytes_a_token
+from skerry.engines.batcher import cache_bytes_a_token, default_cache_tokens
 from skerry.models import loading, lora
 from skerry.training.packing import default_budget
 from skerry.training.team import torchrun_ranks
@@ -30,8 +30,9 @@ def estimate(config: Config, spec: loading.ModelSpec, prompt_tokens: int) -> dic
     if algorithm.teacher:
         teacher = loading.skeleton(dataclasses.replace(spec, name=algorithm.teacher, setting="algorithm.teacher"))
         companions += width * sum(p.numel() for p in teacher.parameters())
-    longest = prompt_tokens + config.token_limit
-    distinct = rollout.groups_per_step * (prompt_tokens + rollout.group_size * config.token_limit)
+    longest = min(prompt_tokens + config.token_limit, spec.context_tokens)
+    prompt_tokens = min(prompt_tokens, longest)
+    distinct = rollout.groups_per_step * (prompt_tokens + rollout.group_size * (longest - prompt_tokens))
     device = torch.device(spec.device)
     tokens = min(
         max(longest, config.trainer.micro_batch_tokens or default_budget(longest, device.type, bool(spec.lora))),
@@ -44,7 +45,8 @@ def estimate(config: Config, spec: loading.ModelSpec, prompt_tokens: int) -> dic
     activations = int(1.2 * tokens * (width * kept + 4 * text.hidden_size * len(layers))) + min(
         4 * 2**26, 4 * tokens * text.vocab_size
     )
-    cache = min(filter(None, [distinct * (rollout.max_staleness + 1), config.engine.cache_tokens]))
+    cache_tokens = config.engine.cache_tokens or default_cache_tokens(model.config, spec)
+    cache = min(distinct * (rollout.max_staleness + 1), max(cache_tokens, longest))
     engine = width * size + cache * cache_bytes_a_token(text, loading.DTYPES[spec.precision])
     parts = {
         "weights and optimizer": 0 if config.trainer.offload and device.type != "cpu" else policy // ranks,

@@ -16,6 +16,7 @@ from transformers import GenerationConfig
 from skerry.models import lora
 from skerry.models.loading import DTYPES, decoder_layers
 from skerry.models.policy import Policy
+from skerry.records import derive_seed
 from skerry.training.ranks import Ranks, whole
 
 FILE_BYTES = 2**31
@@ -69,7 +70,7 @@ def gathered(model: Any, part: Named, precision: str) -> Iterator[tuple[str, Ten
         down, up = lora.factors(module) if name.endswith(".weight") else (None, None)
         if down is not None and up is not None:
             change = whole(up) @ whole(down)
-            value = value + (change.T if module.fan_in_fan_out else change)
+            value = _merged(name, value, change.T if module.fan_in_fan_out else change, precision)
         yield name, value.to(DTYPES[precision]) if isinstance(tensor, torch.nn.Parameter) else value
 
 
@@ -102,6 +103,21 @@ def save_adapter(policy: Policy, folder: Path, ranks: Ranks) -> None:
     tensors = {name: whole(tensor).cpu() for name, tensor in policy.weights()}
     if not ranks.index:
         lora.save(policy.adapter, tensors, folder)
+
+
+def _merged(name: str, base: Tensor, change: Tensor, precision: str) -> Tensor:
+    """A weight with its adapter's change added in.
+
+    In bf16 the sum is rounded stochastically, so that it is right on average: rounding to the nearest value would
+    give most of the base back. A weight's draws are the same each time, so it moves only as its change does.
+    """
+    if precision == "fp32":
+        return base + change
+    bits = (base.bfloat16() + change).view(torch.int32)
+    generator = torch.Generator(bits.device).manual_seed(derive_seed(name))
+    # bf16 is the upper half of fp32. A draw carries into it as often as the lower half is large.
+    bits += torch.randint(2**16, bits.shape, generator=generator, dtype=torch.int32, device=bits.device)
+    return bits.bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
 
 
 def _save_part(model: Any, state: Named, folder: Path) -> None:

@@ -37,11 +37,11 @@ class Outlet:
             save_file(found, path)
         return len(found)
 
-    def save(self, folder: Path, precision: str) -> None:
-        if self._policy.adapter:
-            export.save_adapter(self._policy, folder, self._ranks)
-        else:
-            export.save_model(self._policy.model, folder, precision, self._ranks, tied_twice=True)
+    def save_model(self, folder: Path, precision: str) -> None:
+        export.save_model(self._policy.model, folder, precision, self._ranks, tied_twice=True)
+
+    def save_adapter(self, folder: Path) -> None:
+        export.save_adapter(self._policy, folder, self._ranks)
 
     @torch.no_grad()
     def logprobs(self, ids: list[int]) -> list[float]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from skerry.engines.protocol import Request, finish_of
+from skerry.engines.remote.context import ContextLimit
 from skerry.engines.remote.releases import Releases
 from skerry.engines.remote.replica import Release, Replica, within
 from skerry.engines.remote.server import ServerError
@@ -31,6 +32,7 @@ class RemoteEngine:
         replicas: Sequence[Replica],
         releases: Releases,
         tokenizer: Any,
+        limit: ContextLimit,
         seconds: float,
         patience: float,
         on_failure: Callable[[RunError], None],
@@ -38,6 +40,8 @@ class RemoteEngine:
     ) -> None:
         self._replicas, self._releases, self._tokenizer = replicas, releases, tokenizer
         self._seconds, self._patience, self._on_failure, self._notice = seconds, patience, on_failure, notice
+        self._limit = limit
+        self.capacity = limit.tokens
         self._release: Release | None = None
         self._homes: OrderedDict[int, Replica] = OrderedDict()  # by group
         self._causes: dict[Replica, str] = {}  # of those that are down
@@ -47,15 +51,15 @@ class RemoteEngine:
         self._failure: RunError | None = None
         self._last_up = 0.0
 
-    @property
-    def capacity(self) -> int:
-        return min(replica.capacity for replica in self._replicas if replica.capacity)
-
     async def generate(self, request: Request) -> Turn:
         ids, logprobs, versions, failures = list[int](), list[float](), list[int](), 0
         while True:
             replica, release = await self._route(request.group)
-            sampling = dataclasses.replace(request.sampling, max_new_tokens=request.sampling.max_new_tokens - len(ids))
+            room = replica.context_tokens - len(request.context) - len(ids)
+            if room < 1:
+                raise self.fail(f"An episode has outgrown its server. {self._limit.shortfall(replica)}")
+            most = min(room, request.sampling.max_new_tokens - len(ids))
+            sampling = dataclasses.replace(request.sampling, max_new_tokens=most)
             try:
                 seed = derive_seed(request.seed, len(ids))
                 piece = await replica.generate(request.context + ids, sampling, seed)
@@ -86,12 +90,15 @@ class RemoteEngine:
     async def serve(self, release: Release) -> None:
         """Returns when each replica has it or is down, and at least one has it."""
         self._release, self._last_up = release, asyncio.get_running_loop().time()
+        is_first = not self._keepers
         self._keepers = self._keepers or [asyncio.create_task(self._keep(replica)) for replica in self._replicas]
         for nudge in self._nudges.values():
             nudge.set()
         await self._until(
             lambda: self._ready() and all(r in self._ready() or r in self._causes for r in self._replicas)
         )
+        if is_first:
+            self.capacity = self._limit.settle(self._ready(), self._notice)
 
     def fail(self, cause: str) -> RunError:
         self._failure = self._failure or RunError(f"The engine failed. {cause}")

@@ -34,7 +34,9 @@ class Replica:
     def __init__(self, server: Server, temperature: float) -> None:
         self.server, self._temperature = server, temperature
         self.release: Release | None = None  # None while it is down
-        self.capacity, self._far = 0, FAR[16]
+        self.context_tokens = 0  # the most in a prompt and its reply, as it said when it last came up
+        self.capacity = 0  # the same, but whoever starts it again resets this, to see whether it comes up
+        self._far = FAR[16]
         self.calls: set[asyncio.Task[Piece]] = set()
         self._last_change: tuple[list[float], list[float]] | None = None  # its probe then, and the trainer's
 
@@ -63,7 +65,7 @@ class Replica:
         """Its running requests return what they have, so that no token is of two versions."""
         server, is_new = self.server, self.release is None
         if is_new:
-            self.capacity = await within(HEALTH_SECONDS, server.connect())
+            self.context_tokens = self.capacity = await within(HEALTH_SECONDS, server.connect())
         await server.abort()
         while self.calls:  # one may have been on its way
             if (await asyncio.wait(self.calls, timeout=POLL_SECONDS))[1]:

@@ -33,7 +33,7 @@ class Launch:
     model: str
     dtype: str
     port: int
-    context_tokens: int | None
+    context_tokens: int | None  # without it, the server takes the model's, or as many as its memory holds
     lora_rank: int | None
     gpus: list[int]
     shares_gpu: bool
