@@ -14,32 +14,37 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import parquet
 
+from skerry.telemetry.store import Store
 from skerry.telemetry.tape import Tape
 
 STEPS, GROUPS, SIZE, ROWS = 10_000, 13, 8, 1_000_000
+LINE_BYTES = 9000  # of a stored group
 SKERRY = [sys.executable, "-m", "skerry"]
 READ_TASKS = "import sys, skerry.run.inputs as i, skerry.config_file as c; i.Inputs(c.load(sys.argv[1]), True)"
 
 
 def write_run(folder: Path) -> None:
-    """The tape alone: these reports read nothing else."""
+    """The event log, and a store whose lines the audit checks. They hold no episodes, which it does not parse."""
     rng = random.Random(0)
     sums = {"tokens": 9000.0, "entropy": 4000.1, "pg_clipfrac": 0.0, "train_rollout_logprob_abs_diff": 200.5}
     report = {"lr": 1e-6, "losses": [0.1], "grad_norms": [1.0], "skipped_updates": 0, "token_sums": sums}
-    with Tape(folder) as tape:
-        tape.write("run_started", format=1, step=0, steps=STEPS, success_threshold=1.0, fixed={"model": "a model"})
+    filling = b"0" * LINE_BYTES
+    with Tape(folder) as tape, Store(folder, "train") as store:
+        tape.write("run_started", format=2, step=0, steps=STEPS, success_threshold=1.0, fixed={"model": "a model"})
         for step in range(STEPS):
             tasks = range(step * GROUPS, (step + 1) * GROUPS)
             for task in tasks:
                 tape.write("group_started", group=f"{task}.0", task=task, size=SIZE, version=step)
             for task in tasks:
                 rewards = [float(rng.random() < 0.2 + 0.6 * step / STEPS) for _ in range(SIZE)]
+                stored = store.append(b'{"format":2,"id":"%d.0","episodes":"%s"}' % (task, filling))
                 tape.write(
                     "group_settled",
                     **dict(group=f"{task}.0", reward=rewards, success=rewards, parts={"math": rewards}),
                     **dict(drop_reason=[None] * SIZE, tokens=[rng.randint(20, 192) for _ in rewards], turns=[1] * SIZE),
-                    **dict(samples=[1] * SIZE, truncated=[False] * SIZE, logprob=[-90 * rng.random() for _ in rewards]),
-                    **dict(oldest_version=step, stored=task * 9000),
+                    **dict(spoiled=[False] * SIZE, samples=[1] * SIZE),
+                    **dict(truncated=[False] * SIZE, logprob=[-90 * rng.random() for _ in rewards]),
+                    **dict(oldest_version=step, stored=stored),
                 )
             tape.write("rl_rollout_carry_over", step=step + 1, execution_mode="colocated-serial", carried_groups=0)
             facts = {

@@ -14,27 +14,33 @@ from skerry.telemetry import reports, store
 from skerry.telemetry.view import RunView
 
 MOST_GROUPS = 64  # of one step and kind
+KINDS: tuple[store.Kind, ...] = ("train", "eval")
 
 
 def groups_of(view: RunView, step: int) -> list[dict[str, Any]]:
-    stored = view.books.stored
-    trained = [
-        (stored[group], why or "trained") for group, at, why in view.books.ends if at == step and group in stored
-    ]
-    evaluated = [(at, f"eval/{name}") for name, places in view.evaluated.get(step, {}).items() for at in places]
-    listed: list[tuple[store.Kind, list[tuple[int, str]]]] = [("train", trained), ("eval", evaluated)]
-    return [
-        {"kind": kind, "at": at, "fate": fate, "title": _title(group), "rewards": [e.reward for e in group.episodes]}
-        for kind, places in listed
-        if places
-        for (at, fate), group in zip(
-            places, store.read(view.folder, kind, [at for at, _ in places[:MOST_GROUPS]]), strict=False
-        )
-    ]
+    """The step's groups, in brief. One whose line is lost is left out, and noted in the view's `damage`."""
+    listed = []
+    for kind in KINDS:
+        stored = store.StoredGroups(view.folder, kind)
+        for place, fate in _places(view, kind, step)[:MOST_GROUPS]:
+            if group := stored.get(place):
+                view.listed[kind, place.offset] = place
+                rewards = [episode.reward for episode in group.episodes]
+                listed.append(
+                    {"kind": kind, "at": place.offset, "fate": fate, "title": _title(group), "rewards": rewards}
+                )
+            elif (text := stored.skipped(place)) not in view.damage:
+                view.damage.append(text)
+    return listed
 
 
 def group_at(view: RunView, kind: store.Kind, at: int) -> dict[str, Any]:
-    (group,), tokenizer = store.read(view.folder, kind, [at]), _tokenizer(view.folder)
+    """The whole group that was stored at this offset."""
+    stored = store.StoredGroups(view.folder, kind)
+    place = view.listed.get((kind, at), store.Place(at))
+    if not (group := stored.get(place)):
+        raise LookupError(stored.loss(place))
+    tokenizer = _tokenizer(view.folder)
     episodes = list(reports.describe(group, {}, None, tokens=False))
     for record, episode in zip(episodes, group.episodes, strict=True):
         del record["task"]
@@ -47,11 +53,20 @@ def group_at(view: RunView, kind: store.Kind, at: int) -> dict[str, Any]:
     return {"id": group.id, "task": group.task.row, "given_replies": given, "episodes": episodes, "images": images}
 
 
+def _places(view: RunView, kind: store.Kind, step: int) -> list[tuple[store.Place, str]]:
+    """Where the step's groups are, each with its fate."""
+    if kind == "eval":
+        return [(place, f"eval/{name}") for name, places in view.evaluated.get(step, {}).items() for place in places]
+    ended = ((view.books.place(group), reason) for group, at, reason in view.books.ends if at == step)
+    return [(place, reason or "trained") for place, reason in ended if place]
+
+
 def _title(group: Group) -> str:
-    asked = (m["content"] for episode in group.episodes[:1] for m in episode.messages if m["role"] == "user")
+    asked = (m.get("content") for episode in group.episodes[:1] for m in episode.messages if m["role"] == "user")
     content = next(asked, group.task.prompt or group.id)
     if not isinstance(content, str):
-        content = " ".join(part.get("text", "") for part in content) or json.dumps(content)
+        parts = content if isinstance(content, list) else []
+        content = " ".join(str(part.get("text", "")) for part in parts if isinstance(part, dict)) or json.dumps(content)
     return content if len(content) < 120 else f"{content[:50]} … {content[-65:]}"
 
 

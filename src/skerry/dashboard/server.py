@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from skerry.dashboard import browser
 from skerry.dashboard.summary import summary
 from skerry.errors import SkerryError, UsageError
-from skerry.telemetry import tape
+from skerry.telemetry import log, tape
 from skerry.telemetry.view import RunView
 
 USUAL_PORT = 7434
@@ -39,7 +39,12 @@ class Reports:
                         self._summaries = [summary(view, self.views) for view in self.views]
                     return self._summaries
                 case ["groups", run, step]:
-                    return browser.groups_of(self.views[int(run)], int(step))
+                    view = self.views[int(run)]
+                    known_damage = len(view.damage)
+                    groups = browser.groups_of(view, int(step))
+                    if len(view.damage) > known_damage:
+                        self._summaries = None
+                    return groups
                 case ["group", run, "train" | "eval" as kind, at]:
                     return browser.group_at(self.views[int(run)], kind, int(at))
         raise LookupError(path)
@@ -101,6 +106,9 @@ def export(folders: list[Path], file: Path) -> None:
                     answers[path] = reports.answer(path)
                     room -= len(_json(answers[path]))
                     kept.append(group)
+    answers["runs"] = reports.answer("runs")  # again, with any damage that was found in the stores
+    for text in (text for view in reports.views for text in view.damage):
+        log.warn(text)
     if file.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--export {file}: the file's name must end in .html.")
     try:

@@ -8,6 +8,7 @@ from skerry.telemetry import books
 from skerry.telemetry.view import RunView
 
 MOST_POINTS = 500
+MOST_DAMAGE = 20
 MOST_POOL_EVENTS = 2000
 
 
@@ -27,7 +28,7 @@ def summary(view: RunView, others: list[RunView]) -> dict[str, Any]:
         "steps": start.get("steps"),
         "curves": _curves(view),
         "findings": list(view.diagnosis.findings().values()),
-        "notices": list(view.notices),
+        "notices": [*view.damage[:MOST_DAMAGE], *view.notices],
         "audit": view.pool.audit(islands) if view.pool else books.audit({view.folder.name: view.books}),
         "timeline": _timeline(view),
         "pool": view.pool and [_pool_mark(event) for event in view.pool_events[-MOST_POOL_EVENTS:]],

@@ -5,9 +5,9 @@ import hashlib
 from pathlib import Path
 
 from skerry.config_data import Source
-from skerry.errors import UsageError
+from skerry.errors import RunError, UsageError
 from skerry.records import Episode, Group, Task
-from skerry.telemetry import store, tape
+from skerry.telemetry import log, store, tape
 
 
 class BestEpisodes:
@@ -17,12 +17,15 @@ class BestEpisodes:
         self.folder, self.weight, self._cast = Path(source.path), source.weight, cast
         events = tape.read(self.folder)
         start = tape.last_start(events)
-        self.vocabulary: str = start["vocabulary"]
+        self.vocabulary: str = start.get("vocabulary", "")  # empty if damage took it
         name, least = ("success", start["success_threshold"]) if min_reward is None else ("reward", min_reward)
+        self._stored = store.StoredGroups(self.folder, "train")
+        settled = [event for event in events if event["event"] == "group_settled"]
+        self._ids = {event["stored"]: event["group"] for event in settled}
         scored = [
             (value, event["stored"], index)
-            for event in events
-            if event["event"] == "group_settled"
+            for event in settled
+            if self._is_stored(event)
             for index, value in enumerate(event[name])
             if value is not None and not event["truncated"][index] and not event["drop_reason"][index]
         ]
@@ -31,7 +34,7 @@ class BestEpisodes:
             best = f"The best has {max(scored)[0]:g}: set sft.min_reward." if scored else "None was scored and whole."
             raise UsageError(f"{self.folder} has no episode with a {name} of at least {least:g}. {best}")
         self.fingerprint = hashlib.sha256(repr(self._places).encode()).hexdigest()
-        groups = store.read(self.folder, "train", dict(self._places))
+        groups = map(self._group, dict(self._places))
         self.has_images = any(episode.images for group in groups for episode in group.episodes)
 
     def __len__(self) -> int:
@@ -47,5 +50,14 @@ class BestEpisodes:
         offset, index = task.row["stored"]
         return self._group(offset).episodes[index]
 
+    def _is_stored(self, settled: tape.Event) -> bool:
+        place = store.Place(settled["stored"], settled["group"])
+        if not (is_stored := self._stored.has(place)):
+            log.warn(self._stored.skipped(place))
+        return is_stored
+
     def _group(self, offset: int) -> Group:
-        return next(store.read(self.folder, "train", [offset]))
+        place = store.Place(offset, self._ids[offset])
+        if not (group := self._stored.get(place)):
+            raise RunError(f"{self._stored.loss(place)}. It was sound when this run started.")
+        return group

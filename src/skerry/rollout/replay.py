@@ -1,12 +1,11 @@
 """Another run's trained groups in place of the scheduler, to debug the trainer without generating."""
 
-from collections import defaultdict
 from pathlib import Path
 
 from skerry.errors import UsageError
 from skerry.records import Group
 from skerry.rollout.ledger import Ledger
-from skerry.telemetry import store, tape
+from skerry.telemetry import log, store, tape
 from skerry.telemetry.books import Books
 
 
@@ -16,20 +15,40 @@ class Recording:
     def __init__(self, folder: Path, temperature: float, steps: int | None = None) -> None:
         """`steps` is how many of them will be replayed, if not all."""
         events = tape.read(folder)
-        books = Books(events)
-        self._folder, self._offsets = folder, defaultdict[int, list[int]](list)
-        for group, step, reason in books.ends:
-            if reason is None:
-                self._offsets[step].append(books.stored[group])
-        self.steps = len(self._offsets)
+        self._stored = store.StoredGroups(folder, "train")
+        self._places = _sound_steps(events, self._stored, folder)
+        self.steps = len(self._places)
         if not self.steps:
-            raise UsageError(f"replay: {folder} has no trained step.")
+            raise UsageError(f"replay: {folder} has no trained step that can be read.")
         self.has_images = any(episode.images for group in self.groups(1) for episode in group.episodes)
-        self.vocabulary: str = tape.last_start(events)["vocabulary"]
-        _check_temperature(events, temperature, steps or self.steps)
+        self.vocabulary: str = tape.last_start(events).get("vocabulary", "")  # empty if damage took it
+        _check_temperature(events, temperature, min(steps or self.steps, self.steps))
 
     def groups(self, step: int) -> list[Group]:
-        return list(store.read(self._folder, "train", self._offsets[step]))
+        return [group for place in self._places[step - 1] if (group := self._stored.get_or_warn(place))]
+
+
+def _sound_steps(events: list[tape.Event], stored: store.StoredGroups, folder: Path) -> list[list[store.Place]]:
+    """The groups of each step, up to the first step that damage has taken whole. It says what is lost."""
+    books = Books(events)
+    steps: list[list[store.Place]] = []
+    for event in (event for event in events if event["event"] == "step_trained"):
+        step = len(steps) + 1
+        if event["step"] < step:  # the line of the resume that voided them is lost
+            del steps[max(event["step"], 1) - 1 :]
+            log.warn(f"replay: {folder} has step {event['step']} twice, so the replay ends before it.")
+            break
+        places = [place for group in event["groups"] if (place := books.place(group)) and stored.has(place)]
+        if event["step"] > step or not places:
+            log.warn(f"replay: step {step} of {folder} is lost, so the replay ends before it.")
+            break
+        if len(places) < len(event["groups"]):
+            log.warn(
+                f"replay: step {step} of {folder} has lost {len(event['groups']) - len(places)} of its groups to "
+                "damage. It is trained on the others, so the weights will differ from that run's."
+            )
+        steps.append(places)
+    return steps
 
 
 def _check_temperature(events: list[tape.Event], temperature: float, steps: int) -> None:

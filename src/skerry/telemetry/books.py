@@ -1,24 +1,31 @@
-"""What became of each group, by the tape."""
+"""What became of each group, by the event log, and the audit that checks it."""
 
 from collections import Counter
 from collections.abc import Iterable
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
+from skerry.telemetry import store
 from skerry.telemetry.tape import Event
 
 
 class Books:
-    """It keeps no more of an event than it needs, so that a long run opens quickly."""
+    """The fate of each group of a run.
+
+    It keeps no more of an event than it needs, so that a long run opens quickly.
+    """
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.started: dict[str, tuple[int, int]] = {}  # each group's task and size
         self.stored: dict[str, int] = {}  # where the settled ones are
+        self.evaluated: list[store.Place] = []
         self.ends: list[tuple[str, int, str | None]] = []  # group, step, and the drop reason unless it was trained
         self.problems: list[str] = []
         self.island: str | None = None
         self._own_drops: dict[str, list[str]] = {}  # of episodes
         self._step = 0
+        self._cut_off: list[str] = []  # groups that were running when the run last stopped
         for event in events:
             self.feed(event)
 
@@ -46,10 +53,31 @@ class Books:
                     self.problems.append(f"step {event['step']} follows step {self._step}")
                 self._step = step = event["step"]
                 self.ends += [(group, step, None) for group in event["groups"]]
+                if self._cut_off:
+                    self._expect_ended(self._cut_off, "was cut off by a stop, and the resume did not drop it")
+                    self._cut_off = []
+            case "evaluated":
+                self.evaluated += store.evaluated_places(event)
+            case "run_resumed":
+                self._cut_off = [group for group in self.started if group not in self.stored]
+            case "run_finished":
+                self._expect_ended(self.started, "was neither trained nor dropped when the run finished")
+            case "damaged":
+                self.problems.append(event["text"].removesuffix("."))
             case "elastic_join":
                 self.island = event["island"]
             case "progress_discarded":
                 self.discard(event["after_step"], "unmerged")
+
+    def place(self, group: str) -> store.Place | None:
+        """Where the group is stored, if it settled."""
+        return store.Place(self.stored[group], group) if group in self.stored else None
+
+    def check_stores(self, folder: Path) -> None:
+        """Add to the problems each damaged line of the run's stores, and each group that is not where it should be."""
+        settled = (store.Place(offset, group) for group, offset in self.stored.items())
+        self.problems += store.StoredGroups(folder, "train").faults(settled)
+        self.problems += store.StoredGroups(folder, "eval").faults(self.evaluated)
 
     def discard(self, after_step: int, fate: str) -> None:
         """An island's steps that the syncer has not taken are in no surviving weights."""
@@ -82,8 +110,13 @@ class Books:
                 episodes[fate] -= len(own)
         return groups, +episodes
 
+    def _expect_ended(self, groups: Iterable[str], otherwise: str) -> None:
+        ended = {*map(itemgetter(0), self.ends)}
+        self.problems += [f"group {group} {otherwise}" for group in groups if group not in ended]
+
 
 def audit(runs: dict[str, Books]) -> dict[str, Any]:
+    """The groups and episodes of these runs by fate, and what does not add up."""
     totals = {"groups": Counter[str](), "episodes": Counter[str]()}
     problems = [f"{run}: {problem}" for run, books in runs.items() for problem in books.faults()]
     for books in runs.values():

@@ -49,7 +49,8 @@ class Diagnosis:
         if (share := self._mean("rollout/truncated_ratio")) > 0.5:
             yield "truncated", share
         failed = sum(row.get(f"rollout/dropped/{reason}", 0) for row in self._rows for reason in FAILED)
-        if (share := failed / (failed + sum(row["rollout/num_episodes"] for row in self._rows))) > 0.1:
+        trained = sum(row.get("rollout/num_episodes", 0) for row in self._rows)
+        if failed and (share := failed / (failed + trained)) > 0.1:
             yield "rewards_fail", share
         if (gap := self._mean("train/train_rollout_logprob_abs_diff")) > 0.1:
             yield "staleness" if self._mean("rollout/staleness/mean") else "rounding", gap

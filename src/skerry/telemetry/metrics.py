@@ -38,7 +38,10 @@ class Columns(dict[str, list[Any]]):
 
 
 class MetricsReader:
-    """Takes events in order. It holds only the groups that are still open."""
+    """Takes events in order, and gives metrics. It holds only the groups that are still open.
+
+    If a line of the log is lost, a step's metrics cover the groups that are known.
+    """
 
     def __init__(self) -> None:
         self._open: dict[str, Summary] = {}
@@ -56,7 +59,7 @@ class MetricsReader:
             case "group_settled":
                 self._open[event["group"]] = event
             case "group_dropped":
-                del self._started[event["group"]]
+                self._started.pop(event["group"], None)
                 self._dropped.append((event["reason"], self._open.pop(event["group"], {})))
             case "run_started" | "run_resumed":
                 self._threshold = event["success_threshold"]
@@ -72,7 +75,7 @@ class MetricsReader:
                 return {"step": event["version"]} | found
             case "loss_measured":
                 name, errors = f"eval/{event['set']}", event["errors"] / event["rows"]
-                return {"step": event["version"], f"{name}-loss": event["loss"], f"{name}-error_ratio": errors}
+                return _known({"step": event["version"], f"{name}-loss": event["loss"], f"{name}-error_ratio": errors})
         return None
 
     def revise(self, by_step: dict[int, Row]) -> None:
@@ -81,10 +84,11 @@ class MetricsReader:
             by_step[step][f"eval/{name}"] = score
 
     def _step(self, event: Event) -> Row:
-        trained = [self._open.pop(group) for group in event["groups"]]
+        trained = [self._open.pop(group) for group in event["groups"] if group in self._open]
+        starts = [self._started.pop(group) for group in event["groups"] if group in self._started]
         dropped, self._dropped = self._dropped, []
         also_scored = [group for reason, group in dropped if reason in SCORED_DROPS and group]
-        columns, started = Columns(trained), min(map(self._started.pop, event["groups"]))
+        columns = Columns(trained)
         reasons = columns.drops + [r for _, group in dropped for r in group.get("drop_reason", ()) if r]
         drops = Counter([reason for reason, _ in dropped] + [r for r in reasons if r != "prompt_too_long"])
         staleness = [
@@ -99,7 +103,7 @@ class MetricsReader:
             | {"rollout/staleness/mean": _mean(staleness), "rollout/staleness/max": max(staleness, default=None)}
             | _train_metrics(event["report"])
             | _critic_metrics(event["report"].get("critic"))
-            | _perf_metrics(event, columns, started)
+            | _perf_metrics(event, columns, starts)
         )
         return {"step": event["step"]} | _known(row)
 
@@ -160,7 +164,7 @@ def _reward_metrics(columns: Columns, threshold: float) -> dict[str, float | Non
         known = [[value for value in values if value is not None] for values in known]
     return {
         "rollout/episode_raw_reward": _mean(rewards),
-        "rollout/raw_reward": math.fsum(map(mul, rewards, samples)) / sum(samples),
+        "rollout/raw_reward": _ratio(math.fsum(map(mul, rewards, samples)), sum(samples)),
         **{
             f"rollout/reward/{name}": _mean(columns.part(name))
             for name in dict.fromkeys(chain.from_iterable(g["parts"] for g in groups))
@@ -172,8 +176,12 @@ def _reward_metrics(columns: Columns, threshold: float) -> dict[str, float | Non
 
 def _episode_metrics(columns: Columns, threshold: float) -> dict[str, float | None]:
     lengths, successes = columns["tokens"], columns["success"]
+    if not lengths:
+        return {}
     is_correct, ordered = [success is not None and success >= threshold for success in successes], sorted(lengths)
     correct = [*compress(lengths, is_correct)]
+    logprobs = [*compress(columns["logprob"], is_correct)]
+    is_known = None not in logprobs and 0 not in correct
     return {
         "rollout/num_episodes": len(lengths),
         "rollout/num_training_samples": sum(columns["samples"]),
@@ -185,20 +193,20 @@ def _episode_metrics(columns: Columns, threshold: float) -> dict[str, float | No
         "rollout/turns": sum(columns["turns"]) / len(lengths),
         "rollout/correct/count": len(correct) if any(success is not None for success in successes) else None,
         "rollout/correct/response_len": _ratio(sum(correct), len(correct)),
-        "rollout/correct/neg_log_prob": _ratio(
-            -math.fsum(map(truediv, compress(columns["logprob"], is_correct), correct)), len(correct)
-        ),
+        "rollout/correct/neg_log_prob": _ratio(-math.fsum(map(truediv, logprobs, correct)), len(correct))
+        if is_known
+        else None,
     }
 
 
 def _train_metrics(report: dict[str, Any]) -> dict[str, float | None]:
     sums = dict(report["token_sums"])
-    tokens = int(sums.pop("tokens", 0))
+    tokens = int(sums.pop("tokens", None) or 0)
     return {
-        "train/loss": _mean(report["losses"]),
-        "train/grad_norm": _mean(report["grad_norms"]),
+        "train/loss": None if None in report["losses"] else _mean(report["losses"]),
+        "train/grad_norm": None if None in report["grad_norms"] else _mean(report["grad_norms"]),
         "train/lr": report["lr"],
-        **{f"train/{name}": total / tokens for name, total in sums.items() if total is not None},
+        **{f"train/{name}": _ratio(total, tokens) for name, total in sums.items() if total is not None},
         "train/computed_tokens": tokens,
         "train/skipped_updates": report["skipped_updates"],
     }
@@ -211,17 +219,19 @@ def _critic_metrics(report: dict[str, Any] | None) -> dict[str, float | None]:
     return found | {"train/critic/explained_variance": report.get("explained_variance")}
 
 
-def _perf_metrics(event: Event, trained: Columns, started: float) -> dict[str, float | None]:
+def _perf_metrics(event: Event, trained: Columns, starts: list[float]) -> dict[str, float | None]:
     seconds, report = event["seconds"], event["report"]
     packed = _ratio(report["packed_tokens"], report["unpacked_tokens"])
+    ends = [group["time"] for group in trained.groups]
+    is_complete = len(starts) == len(ends) == len(event["groups"]) > 0
     return {
         "perf/step_time": seconds["step"],
-        "perf/rollout_time": max(map(itemgetter("time"), trained.groups)) - started,
+        "perf/rollout_time": max(ends) - min(starts) if is_complete else None,
         "perf/train_time": seconds["train"],
         "perf/wait_time_ratio": _ratio(seconds["wait"], seconds["step"]),
         "perf/islands_wait_time": seconds.get("islands_wait"),
         "perf/islands_codec_time": seconds.get("islands_codec"),
-        "perf/tokens_per_sec": _ratio(sum(trained["tokens"]), seconds["step"]),
+        "perf/tokens_per_sec": _ratio(sum(trained["tokens"]), seconds["step"]) if is_complete else None,
         "perf/shared_token_ratio": None if packed is None else 1 - packed,
     }
 

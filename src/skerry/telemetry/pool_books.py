@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skerry.draws import Draws
+from skerry.errors import UsageError
 from skerry.telemetry.books import Books, audit
 from skerry.telemetry.tape import Event
 
@@ -24,7 +25,19 @@ class Member:
     merged_in: int | None = None  # the round that holds it
 
 
+class LostEvent(UsageError):
+    """A syncer's event contradicts those before it, so one of them is lost."""
+
+    def __init__(self, event: Event) -> None:
+        super().__init__(
+            f"The syncer's event log has lost a line that a later {event['event']} depends on, so tasks or pushes "
+            "could count twice. Restore the file, or start a new pool from an island's model."
+        )
+
+
 class Pool:
+    """Who is in the pool, which tasks each holds, and which pushes wait for the next round."""
+
     def __init__(self) -> None:
         self.round, self.draws = 0, Draws()
         self.members: dict[str, Member] = {}  # by session
@@ -33,6 +46,29 @@ class Pool:
         self.data: str | None = None  # a digest of the tasks, from the first island
 
     def apply(self, event: Event) -> None:
+        """Raises `LostEvent`, and changes nothing, if the event cannot follow those before it."""
+        if not self._can_follow(event):
+            raise LostEvent(event)
+        self._change(event)
+
+    def _can_follow(self, event: Event) -> bool:
+        member = self.members.get(event.get("session", ""))
+        match event["event"]:
+            case "tasks_leased":
+                draws = Draws(self.draws.next_position, list(self.draws.waiting))
+                return member is not None and all(draws.draw() == (task, 0) for task in event["tasks"])
+            case "push_accepted":
+                tasks = {*event["tasks"], *event["dropped"]}
+                return member is not None and member.push not in self.pending and member.leases.keys() >= tasks
+            case "round_merged":
+                return event["round"] == self.round + 1 and self.pending.keys() >= event["shares"].keys()
+            case "pool_leave":
+                return member is not None
+            case "run_finished":
+                return event["step"] <= self.round
+        return True
+
+    def _change(self, event: Event) -> None:
         match event["event"]:
             case "pool_join":
                 self.members[event["session"]] = Member(event["island"], event["name"], event["groups"])
@@ -58,23 +94,33 @@ class Pool:
 
 
 class PoolBooks(Pool):
-    """For the audit."""
+    """A pool, with the count of its tasks for the audit."""
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
         super().__init__()
         self._tasks: Counter[str] = Counter()
         self._merged: dict[str, list[int]] = defaultdict(list)  # by island
+        self._problems: list[str] = []
+        self._is_finished = False
         for event in events:
             self.apply(event)
 
     def apply(self, event: Event) -> None:
-        self._count(event)
-        super().apply(event)
+        """An event that cannot follow those before it is skipped, and is a problem for the audit."""
+        if event["event"] == "damaged":
+            self._problems.append(event["text"].removesuffix("."))
+        elif self._can_follow(event):
+            self._count(event)
+            self._change(event)
+            self._is_finished = event["event"] == "run_finished"
+        elif (problem := f"the syncer's {event['event']} contradicts its earlier events") not in self._problems:
+            self._problems.append(problem)
 
     def audit(self, islands: dict[str, Books]) -> dict[str, Any]:
         settled = {path: self._settled(island) for path, island in islands.items()}
         report, merged = audit(settled), Counter(task for tasks in self._merged.values() for task in tasks)
-        problems = report["problems"] + [f"task {task} was merged {n} times" for task, n in merged.items() if n > 1]
+        problems = self._problems + report["problems"]
+        problems += [f"task {task} was merged {n} times" for task, n in merged.items() if n > 1]
         for path, island in settled.items():
             waiting = [
                 task for push in self.pending.values() if push["island"] == island.island for task in push["tasks"]
@@ -83,6 +129,8 @@ class PoolBooks(Pool):
                 problems.append(f"{path}: the tasks that it trained are not those that the syncer took from it")
         pending = sum(len(member.leases) for member in self.members.values())
         pending += sum(len(push["tasks"]) for push in self.pending.values())
+        if pending and self._is_finished:
+            problems.append(f"{pending} tasks were neither merged nor returned when the pool finished")
         fates = {"merged": merged.total(), "pending": pending} | {k: self._tasks[k] for k in ("dropped", "returned")}
         if sum(fates.values()) != self._tasks["leased"]:
             problems.append("the tasks that were leased are not those merged, pending, dropped and returned")

@@ -1,19 +1,21 @@
 """What `skerry metrics`, `skerry episodes` and `skerry audit` print. They also work while the run goes on."""
 
 import base64
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from skerry.errors import UsageError
-from skerry.records import Group
+from skerry.records import Group, Turn
 from skerry.runtime import collector
-from skerry.telemetry import books, store, tape
+from skerry.telemetry import books, log, store, tape
 from skerry.telemetry.metrics import Row, rows
 from skerry.telemetry.pool_books import PoolBooks
 
 Folder = str | os.PathLike[str]
+Entry = tuple[store.Place, dict[str, Any], str | None]  # a group, the fields that say when it came, and its drop reason
 
 
 def metrics(run: Folder) -> list[Row]:
@@ -23,13 +25,19 @@ def metrics(run: Folder) -> list[Row]:
 
 
 def audit(*runs: Folder) -> dict[str, Any]:
-    """Where every group and episode went, and whether the books balance."""
-    tapes = {os.path.abspath(run): tape.stream(Path(run)) for run in runs}
-    pools = [PoolBooks(tapes.pop(path)) for path in list(tapes) if tape.is_syncers(tape.first_event(Path(path)))]
-    ledgers = {path: books.Books(events) for path, events in tapes.items()}
-    if len(pools) > 1:
-        raise UsageError("Give one syncer's folder, with those of its islands.")
-    return pools[0].audit(ledgers) if pools else books.audit(ledgers)
+    """Where every group and episode went, and whether the event log and the stores bear that out."""
+    pools: list[PoolBooks] = []
+    ledgers: dict[str, books.Books] = {}
+    with collector.paused():
+        for path, folder in {os.path.abspath(run): Path(run) for run in runs}.items():
+            if tape.is_syncers(tape.first_event(folder)):
+                pools.append(PoolBooks(tape.stream(folder)))
+            else:
+                ledgers[path] = books.Books(tape.stream(folder))
+                ledgers[path].check_stores(folder)
+        if len(pools) > 1:
+            raise UsageError("Give one syncer's folder, with those of its islands.")
+        return pools[0].audit(ledgers) if pools else books.audit(ledgers)
 
 
 def episodes(
@@ -37,22 +45,30 @@ def episodes(
 ) -> Iterator[dict[str, Any]]:
     """One dict for each finished episode that was trained or dropped; with `eval`, for each that was evaluated."""
     events = tape.stream(Path(run))
-    entries: list[tuple[int, dict[str, Any], str | None]]
-    if eval:
-        evaluations = [event for event in events if event["event"] == "evaluated"]
-        entries = [
-            (g["stored"], {"step": e["version"], "set": e["set"]}, None) for e in evaluations for g in e["groups"]
-        ]
-    else:
-        ledger = books.Books(events)
-        entries = [(ledger.stored[g], {"step": s}, why) for g, s, why in ledger.ends if g in ledger.stored]
-    entries = [entry for entry in entries if step in (None, entry[1]["step"])]
-    groups = store.read(Path(run), "eval" if eval else "train", [offset for offset, _, _ in entries])
-    for (_, heading, reason), group in zip(entries, groups, strict=False):
-        yield from describe(group, heading, reason, tokens)
+    stored = store.StoredGroups(Path(run), "eval" if eval else "train")
+    for place, heading, reason in _evaluated(events) if eval else _ended(events):
+        if step in (None, heading["step"]) and (group := stored.get_or_warn(place)):
+            yield from describe(group, heading, reason, tokens)
+
+
+def _evaluated(events: Iterator[tape.Event]) -> Iterator[Entry]:
+    for event in events:
+        if event["event"] == "evaluated":
+            for place in store.evaluated_places(event):
+                yield place, {"step": event["version"], "set": event["set"]}, None
+
+
+def _ended(events: Iterator[tape.Event]) -> Iterator[Entry]:
+    ledger = books.Books(events)
+    for group, step, reason in ledger.ends:
+        if place := ledger.place(group):
+            yield place, {"step": step}, reason
+        elif reason is None:
+            log.warn(f"Group {group} of step {step} was skipped: the event log does not say where it is stored.")
 
 
 def describe(group: Group, heading: dict[str, Any], reason: str | None, tokens: bool) -> Iterator[dict[str, Any]]:
+    """A dict of JSON values for each episode of a stored group."""
     for index, episode in enumerate(group.episodes):
         record = heading | {
             "group": group.id,
@@ -65,11 +81,17 @@ def describe(group: Group, heading: dict[str, Any], reason: str | None, tokens: 
             "parts": episode.parts,
             "turn_rewards": episode.turn_rewards,
             "truncated": episode.truncated,
+            "spoiled": episode.spoiled,
             "action_tokens": episode.action_tokens,
             "info": episode.info,
             "error": episode.error,
         }
         if tokens:
-            record["turns"] = [{name: getattr(turn, name) for name in turn.__slots__} for turn in episode.turns]
+            record["turns"] = [_described_turn(turn) for turn in episode.turns]
             record["images"] = {digest: base64.b64encode(image).decode() for digest, image in episode.images.items()}
         yield record
+
+
+def _described_turn(turn: Turn) -> dict[str, Any]:
+    logprobs = [logprob if math.isfinite(logprob) else None for logprob in turn.logprobs]
+    return {name: getattr(turn, name) for name in turn.__slots__} | {"logprobs": logprobs}

@@ -1,50 +1,146 @@
-"""Whole groups on disk, a line each. The tape holds each one's summary and offset."""
+"""Whole groups on disk, a line each. The event log holds each one's summary and offset."""
 
-import base64
-import dataclasses
-import json
-from collections import ChainMap
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from skerry.errors import UsageError
-from skerry.records import Episode, Group, Task, Turn
-from skerry.telemetry.tape import Log
+from skerry.records import Group
+from skerry.telemetry import json_values, log
+from skerry.telemetry.group_records import decode, encode
 
-FORMAT = 1
 Kind = Literal["train", "eval"]
-EPISODE_FIELDS = [field.name for field in dataclasses.fields(Episode) if field.name not in ("turns", "images")]
+ID = re.compile(rb'\{"format":\d+,"id":"([^"]*)"')
 
 
-class Store(Log):
+class Place(NamedTuple):
+    """Where the event log says that a group is, and what else is known of the group to tell it from others."""
+
+    offset: int
+    id: str | None = None
+    version: int | None = None  # of an evaluation, whose ids come again at each step
+
+
+class Store(log.Log):
+    """The writer of a run's training or evaluation episodes."""
+
     def __init__(self, folder: Path, kind: Kind) -> None:
         super().__init__(_path(folder, kind))
         self.folder = folder
 
     def add(self, group: Group) -> dict[str, Any]:
-        return summarize(group) | {"stored": self.append(encode(group))}
+        """Store the group. Returns its summary, with its offset as `stored`."""
+        return summarize(group) | {"stored": self.append(json_values.dumps(encode(group)))}
+
+
+class StoredGroups:
+    """The reader of a store. A damaged or missing line costs only its own group."""
+
+    def __init__(self, folder: Path, kind: Kind) -> None:
+        self.path = _path(folder, kind)
+
+    def get(self, place: Place) -> Group | None:
+        """The group, or None if its line is damaged or missing."""
+        group = self._at(place.offset, place)
+        if group is None and (moved_to := self._index.find(place)) is not None:
+            group = self._at(moved_to, place)
+        return group
+
+    def get_or_warn(self, place: Place) -> Group | None:
+        """As `get`, but a loss is reported on standard error."""
+        group = self.get(place)
+        if group is None:
+            log.warn(self.skipped(place))
+        return group
+
+    def has(self, place: Place) -> bool:
+        """Whether the group's line is there and sound. The first call reads the whole file."""
+        return self._index.find(place) is not None
+
+    def faults(self, places: Iterable[Place]) -> list[str]:
+        """The lines that are damaged, and those of `places` that are not there. It reads the file once."""
+        damaged = [f"{self.path}, line {number} is damaged" for number in self._index.damaged_lines]
+        return damaged + [self.loss(place) for place in places if not self.has(place)]
+
+    def loss(self, place: Place) -> str:
+        group = f"group {place.id}" if place.id else f"the group at byte {place.offset}"
+        return f"{self.path}: the line of {group} is damaged or missing"
+
+    def skipped(self, place: Place) -> str:
+        return f"{self.loss(place)}, and was skipped."
+
+    @cached_property
+    def _index(self) -> "_Index":
+        return _Index(self.path)
+
+    def _at(self, position: int, place: Place) -> Group | None:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(position)
+                line = file.readline()
+        except (FileNotFoundError, OverflowError):
+            return None
+        if log.is_intact(line):
+            return decode(json_values.loads(line)) if _is_line_of(place, *_identity(line)) else None
+        group = _format_1_group(line)
+        return group if group and place.id in (None, group.id) and place.version in (None, group.version) else None
+
+
+class _Index:
+    """Where each sound line of a store is now. Damage that changes a line's length moves all later ones."""
+
+    def __init__(self, path: Path) -> None:
+        self.damaged_lines: list[int] = []
+        self._sealed: dict[int, tuple[int, str]] = {}  # position and id, by the offset that it was written at
+        self._format_1: dict[str, list[tuple[int, int]]] = defaultdict(list)  # positions and versions, by id
+        if path.exists():
+            with path.open("rb", buffering=2**20) as file:
+                self._add(file)
+
+    def find(self, place: Place) -> int | None:
+        """The position in the file."""
+        if found := self._sealed.get(place.offset):
+            position, id = found
+            if _is_line_of(place, place.offset, id):
+                return position
+        positions = [at for at, version in self._format_1.get(place.id or "", ()) if place.version in (None, version)]
+        return min(positions, key=lambda position: abs(position - place.offset), default=None)
+
+    def _add(self, lines: Iterable[bytes]) -> None:
+        position = 0
+        for number, line in enumerate(lines, 1):
+            if log.is_intact(line):
+                offset, id = _identity(line)
+                self._sealed[offset] = (position, id)
+            elif group := _format_1_group(line):
+                self._format_1[group.id].append((position, group.version))
+            elif line.endswith(b"\n"):  # otherwise it is still being written, or a crash tore it
+                self.damaged_lines.append(number)
+            position += len(line)
+
+
+def load(folder: Path, kind: Kind, offset: int, id: str | None = None) -> Group | None:
+    """The group that was stored at `offset`, or None if its line is damaged or missing.
+
+    With `id`, another group is never taken for it, and a line of format 1 is found even if damage has moved it.
+    """
+    return StoredGroups(folder, kind).get(Place(offset, id))
 
 
 def read(folder: Path, kind: Kind, offsets: Iterable[int]) -> Iterator[Group]:
-    path = _path(folder, kind)
-    try:
-        with path.open("rb") as file:
-            for offset in offsets:
-                file.seek(offset)
-                yield decode(json.loads(file.readline()))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{path} is missing or damaged: {error}.") from None
+    """The groups at these offsets. Those that are lost are skipped, and reported on standard error."""
+    stored = StoredGroups(folder, kind)
+    return filter(None, (stored.get_or_warn(Place(offset)) for offset in offsets))
 
 
-def load(folder: Path, kind: Kind, offset: int) -> Group | None:
-    """The group that was stored at `offset`, or None if its line is missing or damaged."""
-    try:
-        with _path(folder, kind).open("rb") as file:
-            file.seek(offset)
-            return decode(json.loads(file.readline()))
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
+def evaluated_places(event: dict[str, Any]) -> list[Place]:
+    """Of the groups of an `evaluated` event."""
+    return [
+        Place(group["stored"], f"{event['set']}.{index}", event["version"])
+        for index, group in enumerate(event["groups"])
+    ]
 
 
 def summarize(group: Group) -> dict[str, Any]:
@@ -66,55 +162,25 @@ def summarize(group: Group) -> dict[str, Any]:
     }
 
 
-def encode(group: Group) -> dict[str, Any]:
-    """A turn stores only what its context adds to the turn before it, so the size follows the distinct tokens."""
-    episodes: list[dict[str, Any]] = []
-    before: list[int] = []
-    opening: list[int] = []
-    for episode in group.episodes:
-        turns, before = [], opening
-        for turn in episode.turns:
-            kept = _common_length(before, turn.context)
-            turns.append([kept, turn.context[kept:], turn.ids, turn.logprobs, turn.versions, turn.finish])
-            before = turn.context + turn.ids
-        opening = episode.turns[0].context if episode.turns else opening
-        episodes.append(
-            {name: getattr(episode, name) for name in EPISODE_FIELDS} | {"turns": turns, "images": list(episode.images)}
-        )
-    task = group.task
-    return {
-        "format": FORMAT,
-        "id": group.id,
-        "task": {"position": task.position, "row": task.row, "prompt": task.prompt, "answer": task.answer},
-        "attempt": group.attempt,
-        "version": group.version,
-        "episodes": episodes,
-        "images": {d: base64.b64encode(c).decode() for d, c in ChainMap(*(e.images for e in group.episodes)).items()},
-    }
+def _identity(line: bytes) -> tuple[int, str]:
+    """The offset and id of an intact line, without parsing it."""
+    match = ID.match(line)
+    return log.sealed_offset(line), match[1].decode() if match else ""
 
 
-def decode(record: dict[str, Any]) -> Group:
-    if record["format"] != FORMAT:
-        raise UsageError(f"These episodes have format {record['format']}. They need a newer Skerry.")
-    group = Group(record["id"], Task(**record["task"]), record["attempt"], record["version"])
-    images = {digest: base64.b64decode(content) for digest, content in record["images"].items()}
-    opening: list[int] = []
-    for stored in record["episodes"]:
-        turns, before = [], opening
-        for kept, added, *rest in stored["turns"]:
-            turns.append(Turn(before[:kept] + added, *rest))
-            before = turns[-1].context + turns[-1].ids
-        opening = turns[0].context if turns else opening
-        shown = {digest: images[digest] for digest in stored["images"]}
-        group.episodes.append(Episode(**stored | {"turns": turns, "images": shown}))
-    return group
+def _is_line_of(place: Place, offset: int, id: str) -> bool:
+    """An offset is used again if the last lines were lost, so a training group must have the right id too."""
+    return offset == place.offset and (place.version is not None or place.id in (None, id))
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return next(index for index in range(length) if first[index] != second[index])
+def _format_1_group(line: bytes) -> Group | None:
+    from skerry.telemetry import format_1  # here, since pydantic is slow to import
+
+    try:
+        record = json_values.loads(line)
+        return decode(record) if format_1.is_group(record) else None
+    except (ValueError, LookupError, RecursionError):
+        return None
 
 
 def _path(folder: Path, kind: Kind) -> Path:

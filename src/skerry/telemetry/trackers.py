@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry.errors import RunError, UsageError, first_line
-from skerry.telemetry import tape
+from skerry.telemetry import log, tape
 from skerry.telemetry.view import RunView
 
 
@@ -86,6 +86,7 @@ class Tracker:
         """Without `project` it is TensorBoard."""
         self._view = RunView(folder)
         self._view.refresh()
+        self.damage = list(self._view.damage)  # what it has skipped
         try:
             self._sink = WeightsAndBiases(self._view, project) if project else TensorBoard(self._view)
         except ModuleNotFoundError:
@@ -102,7 +103,10 @@ def fill_in(folder: Path, tensorboard: bool, project: str | None) -> None:
         raise UsageError("Give --tensorboard, or --wandb PROJECT.")
     for chosen in itertools.compress([None, project], [tensorboard, project]):
         try:
-            Tracker(folder.absolute(), chosen).feed(is_last=True)
+            tracker = Tracker(folder.absolute(), chosen)
+            for text in tracker.damage:
+                log.warn(text)
+            tracker.feed(is_last=True)
         except UsageError:
             raise
         except Exception as error:
@@ -110,8 +114,9 @@ def fill_in(folder: Path, tensorboard: bool, project: str | None) -> None:
 
 
 def _lost_checkpoints(folder: Path) -> int:
-    taped = (folder / tape.TAPE_FILE).read_bytes().count(b'{"event":"checkpoint_saved"')
-    return taped - sum(event["event"] == "checkpoint_saved" for event in tape.stream(folder))
+    taped = len(tape.SAVED.findall((folder / tape.TAPE_FILE).read_bytes()))
+    _, events = tape.Reader(folder).news()
+    return taped - sum(event["event"] == "checkpoint_saved" for event in events)
 
 
 def _without_arguments(settings: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A run's reports, kept up to date with its tape."""
+"""A run's reports, kept up to date with its event log."""
 
 import math
 from collections import defaultdict, deque
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry.runtime import collector
-from skerry.telemetry import tape
+from skerry.telemetry import store, tape
 from skerry.telemetry.books import Books
 from skerry.telemetry.diagnosis import Diagnosis
 from skerry.telemetry.metrics import MetricsReader, Row
@@ -42,7 +42,9 @@ class RunView:
         self.recent: deque[tape.Event] = deque(maxlen=RECENT_EVENTS)
         self.notices: deque[str] = deque(maxlen=20)
         self.pool_events: list[tape.Event] = []
-        self.evaluated: dict[int, dict[str, list[int]]] = defaultdict(dict)  # where the groups are, by step and set
+        self.damage: list[str] = []  # what was skipped, and why
+        self.evaluated: dict[int, dict[str, list[store.Place]]] = defaultdict(dict)  # by step and set
+        self.listed: dict[tuple[store.Kind, int], store.Place] = {}  # the groups that the page has been shown
         self.start: dict[str, Any] = {}
         self.last: tape.Event = {}
         self.saved_step = 0
@@ -58,15 +60,19 @@ class RunView:
             return
         if row and "rollout/num_episodes" in row:
             self.diagnosis.add(row)
-        elif kind in ("run_started", "run_resumed"):
-            self.start, self.pool = event, self.pool or (PoolBooks() if tape.is_syncers(event) else None)
+        elif kind in tape.STARTS:
+            self.start = event
+        elif kind == "damaged":
+            self.damage.append(event["text"])
         elif kind == "evaluated":
-            self.evaluated[event["version"]][event["set"]] = [group["stored"] for group in event["groups"]]
+            self.evaluated[event["version"]][event["set"]] = store.evaluated_places(event)
         elif kind == "notice":
             self.notices.append(event["text"])
         elif kind == "checkpoint_saved":
             self.saved_step = event["step"]
         elif kind in POOL_EVENTS:
             self.pool_events.append(event)
+        if self.pool is None and (kind in tape.POOL_CHANGES or tape.is_syncers(event)):
+            self.pool = PoolBooks()
         if self.pool:
             self.pool.apply(event)
