@@ -36,11 +36,9 @@ def _sound_steps(events: list[tape.Event], stored: store.StoredGroups, folder: P
         step = len(steps) + 1
         if event["step"] < step:  # the line of the resume that voided them is lost
             del steps[max(event["step"], 1) - 1 :]
-            log.warn(f"replay: {folder} has step {event['step']} twice, so the replay ends before it.")
             break
         places = [place for group in event["groups"] if (place := books.place(group)) and stored.has(place)]
         if event["step"] > step or not places:
-            log.warn(f"replay: step {step} of {folder} is lost, so the replay ends before it.")
             break
         if len(places) < len(event["groups"]):
             log.warn(
@@ -48,6 +46,9 @@ def _sound_steps(events: list[tape.Event], stored: store.StoredGroups, folder: P
                 "damage. It is trained on the others, so the weights will differ from that run's."
             )
         steps.append(places)
+    reached = (event["step"] for event in events if event["event"] in ("step_trained", "checkpoint_saved"))
+    if max(reached, default=0) > len(steps):
+        log.warn(f"replay: step {len(steps) + 1} of {folder} is lost to damage, so the replay ends before it.")
     return steps
 
 
