@@ -97,9 +97,10 @@ def _marked_answers(text: str) -> Iterator[_Marked]:
             if content := text[position:end].strip():
                 yield _Marked(kind, Answer(content), start, end)
             position = end
-        elif start >= first_read and _is_meant_as_marker(marker, text):
-            if marked := _rest_of_sentence(kind, text, start, position):
-                yield marked
+        elif start < first_read or not _is_meant_as_marker(marker, text):
+            continue
+        elif marked := _rest_of_sentence(kind, text, start, position):
+            yield marked
 
 
 def _closing_braces(text: str) -> dict[int, int]:
