@@ -158,6 +158,35 @@ def test_a_run_that_never_has_a_score_stops_after_max_tries_batches(tmp_path, sp
         train_to_the_end(bench)
 
 
+def test_a_waiting_groups_failures_are_the_same_after_a_resume(tmp_path):
+    async def main():
+        bench = Bench(tmp_path, acting(-1, "overflow", "loop"), as_written, group_size=3, max_staleness=1)
+        async with bench:
+            await bench.step(seconds=1000)
+            waiting, snapshot = list(bench.ledger.open.values()), bench.ledger.snapshot()
+        bench.open(snapshot)
+        resumed = await bench.step()
+        await bench.__aexit__()
+        return waiting, resumed
+
+    waiting, resumed = run(main())
+    assert [group.episodes for group in resumed] == [group.episodes for group in waiting]
+    assert [episode.failure for episode in resumed[0].episodes] == [None, "limit", "timeout"]
+
+
+def test_a_run_trains_overflows_as_failures_and_its_evaluation_does_not_flatter(project):
+    async def solve(session, seed):
+        await session.chat([{"role": "user", "content": "Hi"}])
+        if seed % 2:
+            await session.chat([{"role": "user", "content": "x" * 500}])
+        return -3
+
+    settings = {"data": {}, "agent": {"run": solve}, "steps": 1, "eval": {"max_tasks": 8}, "debug": True}
+    folder = skerry.train(project | settings | {"rollout": project["rollout"] | {"max_context_tokens": 100}})
+    assert skerry.audit(folder)["episodes"]["dropped"] == {}
+    assert [row["eval/test"] for row in skerry.metrics(folder)] == [-3, -3]
+
+
 async def post(session, path, messages):
     """As an SDK does, it raises with the server's message."""
     body, headers = {"messages": messages, "input": messages}, {"x-api-key": session.api_key}

@@ -7,6 +7,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from skerry.config_types import Address, Function, Location, Section, as_list
 
+MAX_RESULT_TOKENS = 2048
+
 
 class RewardConfig(Section):
     fn: Function
@@ -54,7 +56,7 @@ class AgentConfig(Section):
     string. By default "tool" for tools and "user" for an environment's step."""
     tool_timeout: PositiveFloat | None = None
     """Seconds for one tool call. By default 60, or half of timeout if that is less."""
-    max_result_tokens: PositiveInt = 2048
+    max_result_tokens: PositiveInt = MAX_RESULT_TOKENS
     """A tool's result is cut to this, or to a quarter of the context if that is less."""
     tool_call_tags: Annotated[list[str], Field(min_length=2, max_length=2)] | None = None
     """The strings before and after a call's JSON. By default the tokenizer parses calls if it can, and otherwise

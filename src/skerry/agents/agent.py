@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from skerry.agents.messages import opening
+from skerry.agents.messages import is_chat, opening
 from skerry.agents.rendering import Tools
 from skerry.agents.session import Reply, Session
 from skerry.errors import ContextOverflow, LimitReached
@@ -74,7 +74,7 @@ class Dialogue:
         if self._how == "inline" and is_open and isinstance(content, str):
             self._inline = (self._inline or "") + content
             return
-        if isinstance(content, list) and content and all(isinstance(item, dict) and "role" in item for item in content):
+        if is_chat(content):
             added = content
         elif self._how == "tool":
             answers = {"name": call["function"]["name"], "tool_call_id": call["id"]} if call else {}

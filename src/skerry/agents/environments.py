@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from skerry.agents.agent import Dialogue, LodgedAgent
-from skerry.agents.messages import as_parts, opening, with_system
+from skerry.agents.messages import as_parts, is_chat, opening, with_system
+from skerry.agents.observations import from_environment
 from skerry.agents.scores import Score, read_verdict, record
 from skerry.agents.session import Session
+from skerry.agents.sizes import Capacity
 from skerry.agents.tools import Tool, converse
 from skerry.config_agent import AgentConfig
 from skerry.errors import BadMessages, UsageError, UserCodeFailed
@@ -39,21 +42,21 @@ class Environments:
             "reset": Signature(methods["reset"], "the environment's reset", config.args, skip=1),
         }
         exposed = () if "step" in methods else (name for name in methods if name not in PROTOCOL)
-        self.tools = {name: Tool(methods[name], config.args) for name in exposed}
+        self.tools = {name: Tool(methods[name], config.args, config.max_result_tokens) for name in exposed}
         self._instances: dict[int, Any] = {}
 
-    def call(self, key: int, method: str, *args: Any) -> Any:
+    def call(self, key: int, capacity: Capacity, method: str, *args: Any) -> Any:
         if method in self.tools:
             return self.tools[method].use(args[0], self._instances[key])
         with user_errors():
-            return _read(method, self._invoke(key, method, *args))
+            return _read(method, self._invoke(key, method, *args), capacity)
 
-    async def call_async(self, key: int, method: str, *args: Any) -> Any:
+    async def call_async(self, key: int, capacity: Capacity, method: str, *args: Any) -> Any:
         if method in self.tools:
             return await self.tools[method].use_async(args[0], self._instances[key])
         with user_errors():
             result = self._invoke(key, method, *args)
-            return _read(method, await result if inspect.isawaitable(result) else result)
+            return _read(method, await result if inspect.isawaitable(result) else result, capacity)
 
     def _invoke(self, key: int, method: str, *args: Any) -> Any:
         if method == "reset":
@@ -64,14 +67,17 @@ class Environments:
         return getattr(self._instances[key], method)(*args)
 
 
-def _read(method: str, result: Any) -> Any:
+def _read(method: str, result: Any, capacity: Capacity) -> Any:
     """Results become plain data here, where the user's own types can still be imported."""
     if method == "step":
         if not isinstance(result, Feedback):
             raise TypeError(f"step must return a skerry.Feedback, not {result!r:.80}")
         score = read_verdict({**(result.info or {}), "reward": result.reward})
-        return Feedback(result.observation, 0.0, bool(result.done), bool(result.truncated)), score
-    return read_verdict(result) if method == "get_reward" else None if method == "close" else result
+        observation = from_environment(result.observation, capacity)
+        return Feedback(observation, 0.0, bool(result.done), bool(result.truncated)), score
+    if method == "reset":
+        return from_environment(result, capacity)
+    return read_verdict(result) if method == "get_reward" else None
 
 
 class EnvironmentAgent(LodgedAgent):
@@ -125,20 +131,20 @@ class EnvironmentAgent(LodgedAgent):
     @contextlib.asynccontextmanager
     async def _instance(self, session: Session, host: Host) -> AsyncIterator[Callable[..., Any]]:
         key, method = next(self._keys), "call_async" if self.is_async else "call"
+        call = functools.partial(host.call, method, key, session.sampler.capacity)
         try:
-            yield lambda *args: host.call(method, key, *args)
+            yield call
         finally:
             try:
                 with session.clock.stopped():
                     async with asyncio.timeout(self._config.cleanup_seconds):
-                        await host.call(method, key, "close")
+                        await call("close")
             except (TimeoutError, UserCodeFailed, WorkerDied, WorkerError) as error:
                 # What the model did stands, whatever became of the sandbox.
                 session.episode.info["close_error"] = str(error) or "it ran past agent.cleanup_seconds"
 
     def _opening(self, task: Task, observation: Any) -> list[Message]:
-        is_chat = isinstance(observation, list) and any(isinstance(m, dict) and "role" in m for m in observation)
-        if is_chat:
+        if is_chat(observation):
             return with_system(observation, self.system)
         if not task.prompt or (observation is not None and "step" in self._kind.has):
             if observation is None:

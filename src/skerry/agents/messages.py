@@ -13,6 +13,10 @@ from skerry.images import digest_of
 from skerry.records import Message, Task
 
 MAX_IMAGE_BYTES = 2**26
+IMAGE_TYPES = ("image", "image_url", "input_image")
+THINK_START = "<think>"
+THINK_END = "</think>"
+THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")  # where a message may hold its thinking apart
 
 
 def opening(task: Task, system: str | None) -> list[Message]:
@@ -37,6 +41,10 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     if system is None or (messages and messages[0].get("role") == "system"):
         return messages
     return [{"role": "system", "content": system}, *messages]
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
 
 
 def as_parts(content: Any) -> list[dict[str, Any]]:
@@ -99,7 +107,7 @@ def _calls(calls: Any) -> list[dict[str, Any]]:
 def _part(part: dict[str, Any], images: dict[str, bytes], read_files: bool) -> dict[str, Any]:
     if isinstance(part.get("text"), str) and "image" not in str(part.get("type")):
         return {"type": "text", "text": part["text"]}
-    if part.get("type") not in ("image", "image_url", "input_image"):
+    if part.get("type") not in IMAGE_TYPES:
         raise BadMessages(f"Content is text and images, not {part.get('type')!r:.80}.")
     if str(part.get("digest")) in images:
         return {"type": "image", "digest": part["digest"]}

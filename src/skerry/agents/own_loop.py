@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from skerry.agents.agent import LodgedAgent
 from skerry.agents.scores import Score, read_verdict, record
 from skerry.agents.session import Session
+from skerry.agents.sizes import Capacity
 from skerry.config_agent import AgentConfig
 from skerry.records import Message, Task
 from skerry.runtime.functions import Signature, is_async, resolve, user_errors
@@ -51,13 +52,16 @@ class Solver:
         exempt = dict.fromkeys([*(os.getenv("no_proxy") or os.getenv("NO_PROXY") or "").split(","), "127.0.0.1"])
         os.environ["no_proxy"] = ",".join(filter(None, exempt)) if "*" not in exempt else "*"
 
-    def solve(self, given: dict[str, Any], access: tuple[Any, ...], ask: Ask) -> Score:
-        with user_errors():
-            return read_verdict(self._call(given, access, lambda messages: ask(messages).result()))
+    def solve(self, given: dict[str, Any], access: tuple[Any, ...], capacity: Capacity, ask: Ask) -> Score:
+        def chat(messages: list[Message]) -> str:
+            return ask(capacity.overflow(messages) or messages).result()
 
-    async def solve_async(self, given: dict[str, Any], access: tuple[Any, ...], ask: Ask) -> Score:
+        with user_errors():
+            return read_verdict(self._call(given, access, chat))
+
+    async def solve_async(self, given: dict[str, Any], access: tuple[Any, ...], capacity: Capacity, ask: Ask) -> Score:
         async def chat(messages: list[Message]) -> str:
-            return await asyncio.wrap_future(ask(messages))
+            return await asyncio.wrap_future(ask(capacity.overflow(messages) or messages))
 
         with user_errors():
             return read_verdict(await self._call(given, access, chat))
@@ -85,4 +89,5 @@ class OwnLoopAgent(LodgedAgent):
         given = task.row | {"task": task.row, "prompt": task.prompt, "answer": task.answer, "seed": session.seed}
         with self.gateway.admit(session) as key:
             access, method = (self.gateway.url, key, self.gateway.model), "solve_async" if self.is_async else "solve"
-            record(session.episode, "run", await host.call(method, given, access, callback=session.chat), self._taken)
+            score = await host.call(method, given, access, session.sampler.capacity, callback=session.chat)
+            record(session.episode, "run", score, self._taken)

@@ -1,15 +1,16 @@
 """Plays a group: runs each episode's agent in a session, checks what it left, and has it scored."""
 
 import asyncio
+import dataclasses
 import functools
 import math
 import re
-from dataclasses import dataclass
 
 from skerry.agents.agent import Agent
 from skerry.agents.failures import mark_timeout
 from skerry.agents.rewards import Rewards
 from skerry.agents.session import Sampler, Session
+from skerry.agents.sizes import to_store
 from skerry.config_agent import AgentConfig
 from skerry.errors import ContextOverflow, ImageCut, LimitReached, MediaUnresolved, SkerryError
 from skerry.records import Episode, EpisodeDrop, Group, Task, derive_seed
@@ -20,7 +21,7 @@ from skerry.runtime.hosts import Host, WorkerDied, WorkerError
 OVERFLOW_WORDS = re.compile("no room for a reply|maximum context length|prompt is too long|request_too_large")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Player:
     agent: Agent
     sampler: Sampler
@@ -46,6 +47,9 @@ class Player:
             await asyncio.gather(*episodes, return_exceptions=True)
             raise
         await self.rewards.score_group(group.task, group.episodes)
+        if all(episode.drop_reason == "prompt_too_long" for episode in group.episodes):
+            task = group.task
+            group.task = dataclasses.replace(task, row=to_store(task.row), prompt=to_store(task.prompt))
 
     async def _play_one(self, group: Group, index: int, seed: int) -> Episode:
         sampling_seed = derive_seed(self.seed, group.task.position, group.attempt, index)

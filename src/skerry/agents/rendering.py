@@ -10,15 +10,18 @@ from typing import Any, Literal
 import jinja2
 
 from skerry import images
-from skerry.agents.messages import as_parts, digests_in
+from skerry.agents.messages import THINK_END, THINK_START, as_parts, digests_in
+from skerry.agents.observations import TOOL_CHARACTERS_PER_TOKEN
+from skerry.agents.sizes import Capacity, with_cut_note
 from skerry.errors import BadMessages, MediaUnresolved, UsageError, first_line
 from skerry.records import Message
 
 Tools = Sequence[dict[str, Any]]
 DIGEST_MARK = "\U000f5e77"  # a private-use character: in rendered text, it and a digest follow each image
 PROBE = "probe_0f3a"
-THINK_START = "<think>"
-THINK_END = "</think>"
+CHEAP_CHARACTERS = 2**17  # this much is tokenized without asking whether it can fit
+CHUNK_CHARACTERS = 2**15
+SURE_SHARE = 0.75  # of the tokens counted in chunks. A chunk's border splits a token, which the whole text has as one
 
 
 class Renderer:
@@ -39,6 +42,7 @@ class Renderer:
         self._encode = functools.lru_cache(256)(
             functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
         )
+        self._count = functools.lru_cache(256)(lambda chunk: len(self._encode.__wrapped__(chunk)))
         self._expand = functools.lru_cache(16)(functools.partial(images.expand, processor, image_id))
         added = tokenizer.added_tokens_decoder.values()
         # A tokenizer never merges across these, so the pieces between them can be encoded one by one.
@@ -86,16 +90,46 @@ class Renderer:
         )
 
     def encode(
-        self, text: str, after: int | None, contents: Mapping[str, bytes], known: MutableMapping[str, list[int]]
+        self,
+        text: str,
+        after: int | None,
+        contents: Mapping[str, bytes],
+        known: MutableMapping[str, list[int]],
+        limit: int | None = None,
     ) -> list[int]:
-        """The ids of `text` when it follows the token `after`. `known` remembers pieces, so each is encoded once."""
-        cuts = [*(match.start() for match in self._borders.finditer(text)), len(text)]
-        ids = list(self._encode_after(after, text[: cuts[0]]))
-        for start, stop in itertools.pairwise(cuts):
-            if (piece := text[start:stop]) not in known:
+        """The ids of `text` when it follows the token `after`. `known` remembers pieces, so each is encoded once.
+
+        A long text that has far more than `limit` tokens raises `HugePrompt` as soon as that is certain.
+        """
+        cuts = itertools.chain([0], (match.start() for match in self._borders.finditer(text)), [len(text)])
+        ids: list[int] = []
+        for index, (start, stop) in enumerate(itertools.pairwise(cuts)):
+            piece = text[start:stop]
+            if limit and len(text) - start > CHEAP_CHARACTERS:
+                is_over = len(ids) > limit or (piece not in known and self.exceeds(piece, limit - len(ids)))
+                if is_over:
+                    raise self.capacity(limit).refusal(len(text))
+            if index == 0:
+                ids += self._encode_after(after, piece)
+                continue
+            if piece not in known:
                 known[piece] = self._encode_piece(piece, contents)
             ids += known[piece]
         return ids
+
+    def exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a long text is certain to have more than `tokens`. Little more than that many are tokenized."""
+        if len(text) <= max(CHEAP_CHARACTERS, tokens // 4):  # a character has at most four bytes, and so four tokens
+            return False
+        counted = 0
+        for start in range(0, len(text), CHUNK_CHARACTERS):
+            if SURE_SHARE * counted + (len(text) - start) / self._longest_token > tokens:
+                return True
+            counted += self._count(text[start : start + CHUNK_CHARACTERS])
+        return SURE_SHARE * counted > tokens
+
+    def capacity(self, tokens: int) -> Capacity:
+        return Capacity(tokens, self._longest_token)
 
     def decode(self, ids: list[int], special: bool = False) -> str:
         """An embedding may have spare rows, whose ids have no text."""
@@ -113,12 +147,11 @@ class Renderer:
 
     def shorten(self, text: str, tokens: int) -> str:
         """The start of a long text. Only that much is encoded, so a huge one costs no more."""
-        start = text[: 32 * tokens]
+        start = text[: TOOL_CHARACTERS_PER_TOKEN * tokens]
         ids = self.tokenizer.encode(start, add_special_tokens=False, verbose=False) if len(text) > tokens // 4 else []
         if len(ids) <= tokens and start == text:
             return text
-        kept = self.decode(ids[:tokens])
-        return f"{kept}\n[cut: {len(text) - len(kept):,} more characters]"
+        return with_cut_note(self.decode(ids[:tokens]), text)
 
     def probe(self, reply: Message, tools: Tools = ()) -> str:
         """How the template writes an assistant's message, from where it differs from the prompt to the end."""
@@ -140,6 +173,11 @@ class Renderer:
         except BadMessages:
             return None
         return match[0] if (match := self._added.search(written.partition(PROBE)[2])) else None
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        """In characters. A vocabulary spells a token with at least as many as it stands for."""
+        return max(map(len, self.tokenizer.get_vocab()))
 
     @functools.cached_property
     def _opening(self) -> str:

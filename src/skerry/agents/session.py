@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from skerry import images
 from skerry.agents.clock import OwnClock
 from skerry.agents.messages import digests_in, normalise
 from skerry.agents.rendering import Renderer, Tools
+from skerry.agents.sizes import Capacity, HugePrompt, is_large, to_store
 from skerry.agents.tool_calls import CallParser, Malformed
 from skerry.agents.transcript import Said, Transcript
 from skerry.engines.protocol import Engine, Request, Sampling
@@ -32,6 +34,10 @@ class Sampler:
     max_turns: int
     max_episode_tokens: int | None = None
 
+    @property
+    def capacity(self) -> Capacity:
+        return self.renderer.capacity(self.max_context_tokens)
+
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
@@ -53,12 +59,20 @@ class Session:
         self.sampler, self.seed, self.episode, self.clock = sampler, seed, Episode(), OwnClock()
         self.refusal: Refusal | None = None  # of the last request
         self.overflow: Refusal | None = None  # of the latest request that passed a limit
-        self._sampling_seed, self._transcript = sampling_seed, Transcript(sampler.renderer, sampler.parser)
+        self._sampling_seed = sampling_seed
+        self._transcript = Transcript(sampler.renderer, sampler.parser, sampler.max_context_tokens)
+        self._messages_read = 0  # of the episode's messages, by the model
         self._calls = self._empty_replies = self._sampled = 0
         self._under_way: dict[asyncio.Task[Any], int] = {}  # the tokens that each may still take
 
     async def chat(self, messages: Any) -> str:
-        """Sample the assistant's next turn, and return its text."""
+        """Sample the assistant's next turn, and return its text.
+
+        For messages that are too large to be worth sending, an agent's process sends their `HugePrompt`.
+        """
+        if isinstance(messages, HugePrompt):
+            self.note(messages)
+            raise messages
         reply = await self.serve(self.adopt(messages))
         self.commit(reply)
         return reply.text
@@ -104,6 +118,9 @@ class Session:
         return dataclasses.replace(reply, messages=[*reply.messages[:-1], whole], said=said)
 
     def encode(self, messages: list[Message], tools: Tools = ()) -> tuple[str, list[int]]:
+        """The prompt as text and as ids. One that is far beyond the context raises `HugePrompt`."""
+        if is_large(messages, tools) and (overflow := self.sampler.capacity.overflow(messages, tools)):
+            raise overflow
         prompt = self.sampler.renderer.render(messages, tools)
         return prompt, self._transcript.encode(prompt, tools, self.episode.images)
 
@@ -115,6 +132,7 @@ class Session:
             episode.branches.append(episode.messages)
         episode.turns.append(reply.said.turn)
         episode.messages = reply.messages
+        self._messages_read = len(reply.messages)
         episode.unfinished_thinking = reply.said.is_still_thinking
         self._sampled += len(reply.said.turn.ids)
         self._transcript.add(reply.said)
@@ -127,15 +145,16 @@ class Session:
 
     def note(self, refusal: Refusal) -> None:
         """Remember that a request was refused, in case the agent dies of it."""
-        self.refusal = refusal
+        self.refusal = copy.copy(refusal)  # without its traceback, whose frames hold the request
         if isinstance(refusal, ContextOverflow | LimitReached):
-            self.overflow = refusal
+            self.overflow = self.refusal
 
     def close(self) -> None:
-        """Cancel the requests that the agent did not wait for, and forget images that nothing shows."""
+        """Cancel the requests that the agent did not wait for. Forget huge unread text, and images not shown."""
         for task in self._under_way:
             task.cancel()
         episode = self.episode
+        episode.messages = episode.messages[: self._messages_read] + to_store(episode.messages[self._messages_read :])
         if episode.images:
             shown = {digest for messages in (episode.messages, *episode.branches) for digest in digests_in(messages)}
             shown |= {images.locate(token)[0] for turn in episode.turns for token in turn.context if token < 0}

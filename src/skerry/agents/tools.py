@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import inspect
-import json
 import re
 import typing
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,8 +12,10 @@ import pydantic
 
 from skerry.agents.agent import Agent, Dialogue
 from skerry.agents.messages import opening
+from skerry.agents.observations import from_tool
+from skerry.agents.rendering import Renderer
 from skerry.agents.session import Session
-from skerry.config_agent import AgentConfig
+from skerry.config_agent import MAX_RESULT_TOKENS, AgentConfig
 from skerry.errors import UsageError, first_line
 from skerry.records import Task
 from skerry.runtime.functions import is_async, reraise_if_stopping, resolve
@@ -26,9 +27,12 @@ ERROR_CHARACTERS = 500
 
 
 class Tool:
-    """The model fills the parameters that agent.args does not."""
+    """A function that the model may call. It fills the parameters that `args` does not."""
 
-    def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: Mapping[str, Any], max_result_tokens: int = MAX_RESULT_TOKENS
+    ) -> None:
+        self._max_result_tokens = max_result_tokens
         self.function, self.is_async, self.name = function, is_async(function), getattr(function, "__name__", "")
         summary, meanings = _read_docstring(inspect.getdoc(function) or "")
         try:
@@ -61,7 +65,7 @@ class Tool:
     def use(self, arguments: dict[str, Any], *instance: Any) -> Any:
         """What the model is shown: the result, or the error."""
         try:
-            return _shown(self.function(*instance, **self._checked(arguments)))
+            return from_tool(self.function(*instance, **self._checked(arguments)), self._max_result_tokens)
         except (Exception, SystemExit) as error:
             return _failure(error)
 
@@ -69,7 +73,7 @@ class Tool:
         if not self.is_async:
             return self.use(arguments, *instance)
         try:
-            return _shown(await self.function(*instance, **self._checked(arguments)))
+            return from_tool(await self.function(*instance, **self._checked(arguments)), self._max_result_tokens)
         except BaseException as error:
             reraise_if_stopping(error)
             return _failure(error)
@@ -81,7 +85,7 @@ class Tool:
 
 class Toolbox(dict[str, Tool]):
     def __init__(self, config: AgentConfig) -> None:
-        tools = [Tool(resolve(name, "agent.tools", {}), config.args) for name in config.tools]
+        tools = [Tool(resolve(name, "agent.tools", {}), config.args, config.max_result_tokens) for name in config.tools]
         super().__init__({tool.name: tool for tool in tools})
         if len(self) < len(tools):
             raise UsageError("agent.tools: two tools have the same name.")
@@ -139,7 +143,7 @@ async def converse(
             return f"Error: the tool took longer than {config.tool_seconds:g} seconds."
         except WorkerError as error:
             return f"Error: {str(error).strip().splitlines()[-1]:.{ERROR_CHARACTERS}}"
-        return session.sampler.renderer.shorten(result, most_tokens) if isinstance(result, str) else result
+        return _shortened(result, session.sampler.renderer, most_tokens)
 
     while (reply := await dialogue.next()) and (reply.calls or reply.malformed):
         if reply.malformed:
@@ -159,12 +163,12 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     }
 
 
-def _shown(result: Any) -> Any:
-    items = result if isinstance(result, list) else [result]
-    if any(hasattr(item, "getpixel") or (isinstance(item, dict) and item.get("type") == "image") for item in items):
-        return items
-    text = json.dumps(result, ensure_ascii=False, default=str) if isinstance(result, dict | list) else str(result)
-    return text.encode(errors="replace").decode()
+def _shortened(result: str | list[Any], renderer: Renderer, tokens: int) -> str | list[Any]:
+    """A result cut to `tokens`, which the texts among its images share."""
+    if isinstance(result, str):
+        return renderer.shorten(result, tokens)
+    share = tokens // max(1, sum(isinstance(item, str) for item in result))
+    return [renderer.shorten(item, share) if isinstance(item, str) else item for item in result]
 
 
 def _failure(error: BaseException) -> str:
@@ -172,4 +176,4 @@ def _failure(error: BaseException) -> str:
         cause = "; ".join(f"{'.'.join(map(str, wrong['loc']))}: {wrong['msg']}" for wrong in error.errors())
     else:
         cause = f"{type(error).__name__}: {error}"
-    return _shown(f"Error: {cause:.{ERROR_CHARACTERS}}")
+    return from_tool(f"Error: {cause:.{ERROR_CHARACTERS}}", ERROR_CHARACTERS)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from skerry.agents.rendering import THINK_END, THINK_START, Renderer, Tools
+from skerry.agents.messages import THINK_END, THINK_START
+from skerry.agents.rendering import Renderer, Tools
 from skerry.agents.tool_calls import CallParser, Malformed
 from skerry.records import Message, Turn
 
@@ -28,8 +29,9 @@ class Said:
 
 
 class Transcript:
-    def __init__(self, renderer: Renderer, parser: CallParser) -> None:
+    def __init__(self, renderer: Renderer, parser: CallParser, max_context_tokens: int) -> None:
         self._renderer, self._parser = renderer, parser
+        self._limit = max_context_tokens
         self._said: list[Said] = []  # by the length of the prompt
         self._pieces: dict[str, list[int]] = {}
 
@@ -48,7 +50,7 @@ class Transcript:
 
     def extend(self, turn: Turn | None, text: str, images: Mapping[str, bytes]) -> list[int]:
         before = turn.context + turn.ids if turn else []
-        return before + self._renderer.encode(text, before[-1] if before else None, images, self._pieces)
+        return before + self._renderer.encode(text, before[-1] if before else None, images, self._pieces, self._limit)
 
     def _end_of(self, said: Said, text: str, tools: Tools) -> int:
         """Where the part of `text` that the reply stands for ends; 0 if `text` has another reply there."""

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Protocol
 
 from pydantic import BaseModel, Field
 
+from skerry.agents.messages import THINKING_KEYS
 from skerry.agents.session import Reply
 from skerry.errors import ContextOverflow
 from skerry.records import Message
@@ -53,8 +54,7 @@ def new_id(prefix: str) -> str:
 
 
 def thinking_of(reply: Reply) -> str | None:
-    message = reply.said.message
-    return message.get("reasoning_content") or message.get("thinking") or message.get("reasoning")
+    return next(filter(None, map(reply.said.message.get, THINKING_KEYS)), None)
 
 
 def openai_error(status: int, error: Exception) -> Json:

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import logging
+import re
 import resource
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
@@ -20,11 +22,16 @@ from skerry.agents.gateway.chat import ChatRequest
 from skerry.agents.gateway.dialect import Dialect, Event, Question, openai_error
 from skerry.agents.gateway.responses import ResponsesRequest
 from skerry.agents.session import Session
+from skerry.agents.sizes import Capacity, HugePrompt
 from skerry.config_agent import GatewayConfig
 from skerry.errors import BadMessages, LimitReached, Refusal, RunError, UsageError
 from skerry.records import Message
 
 DIALECTS = {"/v1/chat/completions": ChatRequest, "/v1/responses": ResponsesRequest, "/v1/messages": MessagesRequest}
+LARGE_BYTES = 2**20  # a smaller body is parsed without a look at its size
+# All up to the next comma or opening bracket that is not in a string: about one match for each value.
+JSON_VALUE = re.compile(rb'(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[^",\[{]++)*+(?:[,\[{]|\Z)', re.DOTALL)
+VALUES_PER_TOKEN = 4  # more than any API spends on wrapping a token
 
 
 @dataclass
@@ -94,6 +101,8 @@ class Gateway:
                 guest.session.note(LimitReached("A request is larger than gateway.max_body_bytes."))
             return refuse(error.status, Exception(error.text))
         except Refusal as refusal:
+            if isinstance(refusal, HugePrompt):
+                guest.session.note(refusal)
             return refuse(400, refusal)
         except RunError as error:
             return refuse(500, error)
@@ -119,8 +128,11 @@ class Gateway:
         return response
 
     async def _count(self, request: web.Request, guest: Guest) -> web.StreamResponse:
-        _, question = await self._read(MessagesRequest, request, guest)
-        _, ids = guest.session.encode(guest.session.adopt(question.messages, read_files=False), question.tools)
+        try:
+            _, question = await self._read(MessagesRequest, request, guest)
+            _, ids = guest.session.encode(guest.session.adopt(question.messages, read_files=False), question.tools)
+        except HugePrompt as overflow:  # an agent counts in order to shorten, and an estimate serves for that
+            return web.json_response({"input_tokens": overflow.tokens})
         return web.json_response({"input_tokens": len(ids)})
 
     async def _list_models(self, request: web.Request, guest: Guest) -> web.StreamResponse:
@@ -132,14 +144,32 @@ class Gateway:
         if (request.content_length or 0) > self._config.max_body_bytes:
             raise web.HTTPRequestEntityTooLarge(self._config.max_body_bytes, request.content_length or 0)
         content = await request.read()
-        try:
-            body = kind.model_validate_json(content)
-            return body, body.question(guest.earlier)
-        except pydantic.ValidationError as invalid:
-            error = invalid.errors()[0]
-            raise BadMessages(f"{'.'.join(map(str, error['loc'])) or 'body'}: {error['msg']}") from None
-        except (KeyError, TypeError) as error:
-            raise BadMessages(f"A message lacks a field, or has one of the wrong type ({error!r:.80}).") from None
+        if len(content) <= LARGE_BYTES:
+            return _parse(kind, content, guest)
+        capacity = guest.session.sampler.capacity
+        if _has_too_many_values(content, capacity):
+            raise capacity.refusal(len(content))
+        body, question = _parse(kind, content, guest)
+        if overflow := capacity.overflow(question.messages, question.tools):
+            raise overflow
+        return body, question
+
+
+def _has_too_many_values(content: bytes, capacity: Capacity) -> bool:
+    """Whether a body has more JSON values than a chat that fits. Parsed, each would take a hundred bytes."""
+    beyond = itertools.islice(JSON_VALUE.finditer(content), VALUES_PER_TOKEN * capacity.items, None)
+    return next(beyond, None) is not None
+
+
+def _parse(kind: Any, content: bytes, guest: Guest) -> tuple[Dialect, Question]:
+    try:
+        body = kind.model_validate_json(content)
+        return body, body.question(guest.earlier)
+    except pydantic.ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise BadMessages(f"{'.'.join(map(str, error['loc'])) or 'body'}: {error['msg']}") from None
+    except (KeyError, TypeError) as error:
+        raise BadMessages(f"A message lacks a field, or has one of the wrong type ({error!r:.80}).") from None
 
 
 async def _not_found(request: web.Request, _: Guest) -> web.StreamResponse:
