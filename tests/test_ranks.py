@@ -35,6 +35,14 @@ class Inspected(Trainer):
     def held(self):
         return self._ranks.gather(sum(part.numel() for part in self._optimizer.parts.values()))
 
+    def lose_the_terminal(self):
+        before, (reader, writer) = os.dup(2), os.pipe()
+        os.close(reader)
+        os.dup2(writer, 2)
+        os.kill(os.getpid(), signal.SIGHUP)
+        print("as a loss of the user's might", flush=True)
+        os.dup2(before, 2)
+
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids=lambda count: f"{count} ranks")
 def team(request, model_of):
@@ -198,3 +206,23 @@ def test_a_sharded_island_pushes_and_applies_the_same_bits(team, model_of, tmp_p
         digests.append(trainer.anchor("reset", None))
     assert digests[0] == digests[1]
     assert (tmp_path / "alone").read_bytes() == (tmp_path / "sharded").read_bytes()
+
+
+def test_a_checkpoint_passes_between_one_process_and_ranks_bit_for_bit(team, model_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("skerry.training.trainer_state.FILE_BYTES", 2**14)
+    arguments = reference.trainer_arguments(model_of("qwen2_moe"), algorithm={"estimator": "gae"})[:-1]
+    first = Inspected(*arguments)
+    first.step(weigh(random_groups(1), estimator="gae"), 1e-3, 1e-3)
+    for name in ("alone", "sharded"):
+        (tmp_path / name).mkdir()
+    first.save(tmp_path / "alone", None)
+    team.rebuild((*arguments, tmp_path / "alone"))
+    team.save(tmp_path / "sharded", None)
+    torch.testing.assert_close(Inspected(*arguments, tmp_path / "sharded")._state(), first._state(), rtol=0, atol=0)
+
+
+def test_ranks_save_after_their_terminal_has_closed(team, model_of, tmp_path):
+    team.rebuild(reference.trainer_arguments(model_of("llama")))
+    team.lose_the_terminal()
+    team.save(tmp_path, None)
+    assert tiny.plain(tmp_path)

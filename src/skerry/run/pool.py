@@ -124,7 +124,7 @@ def run_syncer(config: Config, ownership: Ownership, console: Console, halt: Hal
 
 
 def _has_images(config: Config) -> bool:
-    """Whether the islands' tasks have images. They are read only where that decides if a vision tower is trained."""
+    """Whether the islands' tasks have images. They are read only where that decides how the model is loaded."""
     if config.vision is not None or not hasattr(load_config(config.model), "vision_config"):
         return False
     try:
