@@ -153,7 +153,7 @@ def test_a_pickle_in_a_released_checkpoint_is_never_run(released, tmp_path):
     assert (code, "step-000002 is damaged" in notices(released / "critic")) == (0, True)
 
 
-def test_a_pickle_in_place_of_a_released_tensor_is_never_run(released, tmp_path):
+def test_a_pickle_in_place_of_a_released_tensor_is_never_run(released, tmp_path, capsys):
     folder = released / "lora/checkpoints/step-000002"
     metadata = pickle.loads((folder / ".metadata").read_bytes())
     torch.save(Payload(tmp_path / "ran"), folder / "other.distcp")
@@ -161,7 +161,8 @@ def test_a_pickle_in_place_of_a_released_tensor_is_never_run(released, tmp_path)
         vars(place).update(relative_path="other.distcp", offset=0, length=(folder / "other.distcp").stat().st_size)
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     vouch_for(folder)
-    assert cli.main(["train", str(released / "lora.toml"), "--debug=true", "--steps=3"]) != 0
+    assert cli.main(["train", str(released / "lora.toml"), "--debug=true", "--steps=3"]) == 2
+    assert "Weights only load failed" in capsys.readouterr().err
     assert not (tmp_path / "ran").exists()
 
 

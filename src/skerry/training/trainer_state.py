@@ -31,11 +31,15 @@ class _Shard:
 
 def save(state: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
     """Write this rank's rows. It waits for no other rank."""
-    for number, keys in enumerate(_files(state, ranks)):
+
+    def written(number: int, keys: list[str]) -> Path:
         path = folder / f"trainer-{ranks.index:05d}-{number:05d}.safetensors"
         places = {key: {"shape": state[key].shape, "first_row": _own_rows(state[key], ranks).start} for key in keys}
         save_file({key: local(state[key]).cpu().contiguous() for key in keys}, path, {"places": json.dumps(places)})
-        manifest.seal(folder, [path])
+        return path
+
+    # A generator, so that each file goes to the disk while the next is written.
+    manifest.seal(folder, (written(number, keys) for number, keys in enumerate(_files(state, ranks))))
 
 
 def load(state: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> set[str]:
