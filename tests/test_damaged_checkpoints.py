@@ -25,7 +25,7 @@ def project(project):
 
 @pytest.fixture
 def released(tmp_path):
-    return shutil.copytree(RELEASED, tmp_path / "released")
+    return shutil.copytree(RELEASED, tmp_path / "project")
 
 
 class Payload:
