@@ -90,7 +90,7 @@ def test_only_the_checkpoints_that_a_resume_needs_are_read_and_pruning_keeps_a_s
     checkpoints = Checkpoints(tmp_path)
     assert [path.name for path in checkpoints.damaged] == ["step-000004"]
     checkpoints.set_aside_damaged()
-    checkpoints.prune(1, None)
+    checkpoints.prune(1, ())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-000003", "step-000004.damaged"]
 
 
@@ -99,7 +99,7 @@ def test_a_checkpoint_that_the_user_deletes_in_mid_run_is_not_missed(tmp_path):
     for step in (1, 2, 3):
         stored(checkpoints, step)
     shutil.rmtree(tmp_path / "step-000002")
-    checkpoints.prune(1, best_step=1)
+    checkpoints.prune(1, {1})
     assert [checkpoint.step for checkpoint in checkpoints.whole] == [1, 3]
 
 

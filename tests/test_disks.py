@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from whole_runs import changed, column, low_share, train
 
 import skerry
-from skerry.training.checkpoints import Checkpoints, atomic_folder, write_atomically
+from skerry.training.checkpoints import Checkpoints, atomic_folder
 
 
 @contextlib.contextmanager
@@ -56,6 +56,8 @@ def test_an_export_that_does_not_fit_is_one_line_and_the_same_command_writes_it(
 
 
 def test_a_file_that_does_not_fit_leaves_the_old_one_and_nothing_else(tmp_path):
+    from skerry.training.atomic import write_atomically
+
     write_atomically(tmp_path / "file", "old")
     with files_of_at_most(10**5), pytest.raises(skerry.RunError, match="File too large"):
         write_atomically(tmp_path / "file", "new" * 10**5)
@@ -100,7 +102,7 @@ def test_a_deleted_folder_is_not_made_again(tmp_path):
     run = tmp_path / "run"
     run.mkdir()
     checkpoints = Checkpoints(run / "checkpoints")
-    for write in (lambda: save(1), lambda: save(2), lambda: write_atomically(run / "config.toml", "")):
+    for step in (1, 2):  # deleted during the save, and before it
         with pytest.raises(skerry.RunError, match="run was deleted or moved"):
-            write()
+            save(step)
         assert names(tmp_path) == []

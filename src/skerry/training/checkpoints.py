@@ -9,7 +9,6 @@ from typing import Any
 
 from skerry.training import distcp, manifest, policy_files
 from skerry.training.atomic import atomic_folder, if_disk_fails, remove
-from skerry.training.atomic import write_atomically as write_atomically
 from skerry.training.manifest import Damaged, File, Manifest
 
 
