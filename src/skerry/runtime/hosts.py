@@ -5,21 +5,19 @@ import contextlib
 import functools
 import inspect
 import itertools
-import os
 import pickle
-import signal
-import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor
 from typing import Any, Protocol
 
 import cloudpickle
 
+from skerry.runtime.local_process import LocalProcess, Process, WorkerDied
 from skerry.runtime.pinned import MODULES
-from skerry.runtime.worker import CALL, CANCEL, HEADER, REPLY, outcome
+from skerry.runtime.worker import CALL, CANCEL, HEADER, PING, REPLY, outcome
 
-SECRETS = ("SKERRY_TOKEN", "SKERRY_ENGINE_KEY")
 Callback = Callable[..., Coroutine[Any, Any, Any]]
+Reply = asyncio.Future[tuple[Any, Any]]  # a result and an error
 
 
 class Host(Protocol):
@@ -63,61 +61,6 @@ class WorkerError(Exception):
     """The guest raised. The message is its traceback."""
 
 
-class WorkerDied(Exception):
-    """`was_lost` if its machine or its cluster is to blame, and not what ran in it."""
-
-    def __init__(self, cause: str, was_lost: bool = False) -> None:
-        super().__init__(cause)
-        self.was_lost = was_lost
-
-
-class Process(Protocol):
-    """A worker, by its two streams."""
-
-    replies: asyncio.StreamReader
-
-    def send(self, pieces: Iterable[bytes]) -> None: ...
-
-    def kill(self) -> None: ...
-
-    async def ending(self) -> WorkerDied: ...
-
-
-class LocalProcess:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdin is not None
-        assert process.stdout is not None
-        self._process, self._requests, self.replies = process, process.stdin, process.stdout
-
-    @classmethod
-    async def start(cls) -> "LocalProcess":
-        # Agents run what the model writes.
-        variables = {name: value for name, value in os.environ.items() if name not in SECRETS}
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "skerry.runtime.worker"),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env=variables | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)},
-            start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
-            limit=2**22,
-        )
-        return cls(process)
-
-    def send(self, pieces: Iterable[bytes]) -> None:
-        self._requests.writelines(pieces)
-
-    def kill(self) -> None:
-        """The whole group, so that what the guest has started ends with it."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._requests.close()
-
-    async def ending(self) -> WorkerDied:
-        code = await self._process.wait()
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        return WorkerDied(f"its process {how}")
-
-
 class ProcessHost:
     """A child that can be killed alone, keeps state between calls, and ends when this process does.
 
@@ -128,10 +71,14 @@ class ProcessHost:
     in_process = False
 
     def __init__(self, process: Process) -> None:
-        self._process, self._keys = process, itertools.count()
-        self._calls: dict[int, tuple[asyncio.Future[tuple[Any, Any]], Callback | None]] = {}
+        self._process = process
+        self._keys = itertools.count()
+        self._calls: dict[int, tuple[Reply, Callback | None]] = {}
         self._serving: dict[int, asyncio.Task[Any]] = {}
-        self.grace, self.alive, self.was_interrupted, self.was_lost = 0.0, True, False, False
+        self.grace = 0.0
+        self.alive = True
+        self.was_interrupted = False
+        self.was_lost = False
         self._reader = asyncio.create_task(self._read(process.replies))
 
     @classmethod
@@ -152,29 +99,53 @@ class ProcessHost:
     async def call(self, method: str, *args: Any, callback: Callback | None = None) -> Any:
         return await self._exchange([pickle.dumps(method), pickle.dumps((args, callback is not None))], callback)
 
+    async def ping(self, patience: float) -> None:
+        """Wait for the guest's event loop to answer. After `patience` seconds the process is killed."""
+        if self.alive:
+            _, reply = self._request(PING, [], None)
+            self._kill_unless(reply, patience)
+            await asyncio.shield(reply)
+
     async def close(self) -> None:
+        """Kill the process and its descendants. It need not cooperate, so this is quick even if it is frozen."""
         self._kill()
         await asyncio.shield(self._reader)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._reader.done()
+
+    async def wait_closed(self, seconds: float) -> None:
+        """Wait for the process to end, but at most this long."""
+        await asyncio.wait([self._reader], timeout=seconds)
 
     async def _exchange(self, request: list[bytes], callback: Callback | None) -> Any:
         if not self.alive:
             raise await asyncio.shield(self._reader)
-        key, loop = next(self._keys), asyncio.get_running_loop()
-        reply: asyncio.Future[tuple[Any, Any]] = loop.create_future()
-        self._calls[key] = reply, callback
-        self._send(CALL, key, *request)
+        key, reply = self._request(CALL, request, callback)
         try:
             result, error = await asyncio.shield(reply)
         except asyncio.CancelledError:
             self.was_interrupted = True
             self._send(CANCEL, key)
-            last_resort = loop.call_later(self.grace, self._kill)
-            reply.add_done_callback(lambda _: last_resort.cancel())
+            self._kill_unless(reply, self.grace)
             await asyncio.shield(reply)
             raise
         if error is not None:
             raise WorkerError(error) if isinstance(error, str) else error
         return result
+
+    def _request(self, kind: int, body: list[bytes], callback: Callback | None) -> tuple[int, Reply]:
+        key = next(self._keys)
+        reply: Reply = asyncio.get_running_loop().create_future()
+        self._calls[key] = reply, callback
+        self._send(kind, key, *body)
+        return key, reply
+
+    def _kill_unless(self, reply: Reply, seconds: float) -> None:
+        """Kill the process unless the reply comes in time."""
+        last_resort = asyncio.get_running_loop().call_later(seconds, self._kill)
+        reply.add_done_callback(lambda _: last_resort.cancel())
 
     async def _read(self, replies: asyncio.StreamReader) -> WorkerDied:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from skerry.errors import UsageError, first_line
-from skerry.runtime.hosts import LocalProcess, WorkerDied
+from skerry.runtime.local_process import LocalProcess, WorkerDied
 
 CHUNK_BYTES = 2**20
 

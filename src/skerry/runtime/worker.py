@@ -23,9 +23,10 @@ from typing import Any, BinaryIO
 
 from skerry.errors import SkerryError
 from skerry.runtime import collector
+from skerry.runtime.descendants import SURVIVED_SIGNALS, kill_marked, take_mark
 
 HEADER = struct.Struct("!BQQ")  # kind, the call's key, size
-CALL, REPLY, CANCEL = range(3)
+CALL, REPLY, CANCEL, PING = range(4)
 
 
 def outcome(get: Callable[[], Any]) -> bytes:
@@ -39,8 +40,13 @@ def outcome(get: Callable[[], Any]) -> bytes:
 
 
 class Worker:
-    def __init__(self, incoming: BinaryIO, outgoing: BinaryIO) -> None:
-        self._incoming, self._outgoing, self._sending = incoming, outgoing, threading.Lock()
+    """Answers the calls that come in. `mark` is the one that this process's descendants have."""
+
+    def __init__(self, incoming: BinaryIO, outgoing: BinaryIO, mark: int) -> None:
+        self._incoming = incoming
+        self._outgoing = outgoing
+        self._mark = mark
+        self._sending = threading.Lock()
         self._guest: Any = None
         self._jobs: queue.SimpleQueue[tuple[int, Callable[[], Any]]] = queue.SimpleQueue()
         self._running = self._cancelled = -1
@@ -50,7 +56,7 @@ class Worker:
 
     def serve(self) -> None:
         signal.signal(signal.SIGUSR1, lambda *_: self._stop_if_cancelled())
-        threading.Thread(target=_or_exit, args=(self._listen,), daemon=True).start()
+        threading.Thread(target=self._or_exit, args=(self._listen,), daemon=True).start()
         while True:
             key, job = self._jobs.get()
             self._send(REPLY, key, outcome(functools.partial(self._run, key, job)))
@@ -63,6 +69,8 @@ class Worker:
                 self._answer(key, *pickle.load(body))
             elif kind == CANCEL:
                 self._cancel(key)
+            elif kind == PING:
+                self._loop.call_soon_threadsafe(self._send, REPLY, key, pickle.dumps((None, None)))
             elif self._guest is None:
                 self._jobs.put((key, functools.partial(self._build, body)))
             elif inspect.iscoroutinefunction(method := getattr(self._guest, pickle.load(body))):
@@ -96,7 +104,7 @@ class Worker:
     @functools.cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
         loop = asyncio.new_event_loop()
-        threading.Thread(target=_or_exit, args=(loop.run_forever,), daemon=True).start()
+        threading.Thread(target=self._or_exit, args=(loop.run_forever,), daemon=True).start()
         return loop
 
     def _start(self, key: int, job: Callable[[], Any]) -> None:
@@ -137,25 +145,52 @@ class Worker:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
+    def _or_exit(self, work: Callable[[], None]) -> None:
+        """If the parent is gone, perhaps by `kill -9`, this ends a busy guest and its descendants too."""
+        try:
+            work()
+        finally:
+            with contextlib.suppress(OSError):
+                kill_marked(range(self._mark, self._mark + 1))
+            os.killpg(0, signal.SIGKILL)
 
-def _or_exit(work: Callable[[], None]) -> None:
-    """If the parent is gone, perhaps by `kill -9`, this ends a busy guest and its children too."""
-    try:
-        work()
-    finally:
-        os.killpg(0, signal.SIGKILL)
+
+def _survive(*_: object) -> None:
+    """A signal handler that does nothing. Unlike SIG_IGN, it does not pass to the programs that the guest runs."""
+
+
+def _keep_forks_ordinary(pipes: list[int], nowhere: int) -> None:
+    """A forked child must not hold the pipes open, and must die of SIGTERM, as `Pool.terminate` expects."""
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SURVIVED_SIGNALS)
+
+    def in_child() -> None:
+        while pipes:
+            os.dup2(nowhere, pipes.pop(), inheritable=False)
+        for number in SURVIVED_SIGNALS:
+            if signal.getsignal(number) is _survive:
+                signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    # Blocked meanwhile, or a signal that is sent at once would still meet the handler.
+    block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, SURVIVED_SIGNALS)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
 
 
 def main() -> None:
+    for number in SURVIVED_SIGNALS:
+        signal.signal(number, _survive)
     # The pipes move aside, so that what the guest prints or reads cannot corrupt them.
-    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    incoming = os.fdopen(os.dup(0), "rb")
+    outgoing = os.fdopen(os.dup(1), "wb")
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    # A cluster sends SIGTERM to every process of a job, and the parent still needs this one while it saves.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    _keep_forks_ordinary([incoming.fileno(), outgoing.fileno()], nowhere)
     collector.owns_process = True
-    Worker(incoming, outgoing).serve()
+    Worker(incoming, outgoing, take_mark()).serve()
 
 
 if __name__ == "__main__":

@@ -3,26 +3,30 @@
 import asyncio
 import functools
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from skerry.config_agent import AgentConfig
 from skerry.errors import RunError, UsageError
-from skerry.runtime import ray_process
-from skerry.runtime.hosts import Host, LocalProcess, Process, ProcessHost, ThreadHost, WorkerDied, WorkerError, pack
+from skerry.runtime import open_files, ray_process
+from skerry.runtime.hosts import Host, ProcessHost, ThreadHost, WorkerDied, WorkerError, pack
+from skerry.runtime.local_process import LocalProcess, Process
+from skerry.runtime.shared_workers import SharedWorkers, Suspected, Waiting
 
 START_SECONDS = 600
+FILES_SECONDS = 60  # for which a start in mid-run waits for some files to be closed
+FILES_POLL_SECONDS = 0.1
 TRIES_IF_LOST = 3
 T = TypeVar("T")
-Waiting = Callable[[], AbstractContextManager[None]]
 
 
 class Workers:
-    """Plain code gets one of `size` processes to itself. Asynchronous code runs together in one more.
+    """The processes for one setting's code. `guest` is a factory and its arguments, and each process builds its own.
 
-    If that one dies or blocks, nobody knows whose fault it was, so all that ran in it are tried again alone.
+    Plain code gets one of `size` processes to itself. Asynchronous code runs together in one more.
     `local` is a guest in this process to use instead, for debugging.
     """
 
@@ -35,11 +39,17 @@ class Workers:
         if config.ray and local is None:
             ray_process.connect(config.ray)
             self._spawn = functools.partial(ray_process.RayProcess.start, config.ray, config.ray_options)
-        self._free, self._starting = asyncio.Semaphore(size), asyncio.Semaphore(os.cpu_count() or 1)
+        self._free = asyncio.Semaphore(size)
+        self._starting = asyncio.Semaphore(os.cpu_count() or 1)
         self._idle: list[ProcessHost] = []
+        self._busy = 0  # processes that one call has to itself, or that start for it
+        self._has_returned = asyncio.Event()
         self._all: set[ProcessHost] = set()
-        self._shared: ProcessHost | None = None
-        self._sharing = asyncio.Lock()
+        self._has_started = False
+        self._is_closed = False
+        self._shared = SharedWorkers(self._start, config.timeout)
+        # Each call may hold sockets, here and in its process.
+        self._seats = asyncio.Semaphore(max(1, open_files.raise_limit() // 4))
         try:
             self._guest = pack(*guest) if local is None else b""
         except Exception as error:
@@ -52,7 +62,10 @@ class Workers:
         await self.run(shared, lambda _: asyncio.sleep(0))
 
     async def run(self, shared: bool, work: Callable[[Host], Awaitable[T]], waiting: Waiting = nullcontext) -> T:
-        """`waiting` surrounds each wait for a process."""
+        """Do `work` with a process, and again if it failed through no fault of its own.
+
+        `waiting` surrounds each wait for a process.
+        """
         if self._local is not None:
             thread = ThreadPoolExecutor(1)
             try:
@@ -60,18 +73,12 @@ class Workers:
             finally:
                 thread.shutdown(wait=False)
         if shared:
-            with waiting():
-                host = await self._share()
-            try:
-                result = await work(host)
-                if host.alive:
-                    return result
-            except (WorkerDied, TimeoutError):
-                if host.alive:
-                    raise
+            with suppress(Suspected):
+                async with _holding(self._seats, waiting):
+                    return await self._shared.run(work, waiting)
         tries = TRIES_IF_LOST
         while True:
-            async with self._alone(waiting) as host:
+            async with _holding(self._free, waiting), self._alone(waiting) as host:
                 tries -= 1
                 try:
                     result = await work(host)
@@ -91,48 +98,81 @@ class Workers:
         return await self.run(shared, work, waiting)
 
     async def close(self) -> None:
+        self._is_closed = True
         await asyncio.gather(*(host.close() for host in self._all))
-
-    async def _share(self) -> ProcessHost:
-        async with self._sharing:
-            if self._shared is None or not self._shared.alive:
-                self._shared = await self._start()
-            return self._shared
+        await self._shared.close()
 
     @asynccontextmanager
     async def _alone(self, waiting: Waiting) -> AsyncIterator[ProcessHost]:
         with waiting():
-            await self._free.acquire()
+            host = self._take_idle() or await self._start_unless_idle()
         try:
-            with waiting():
-                host = self._take_idle() or await self._start_unless_idle()
+            yield host
+        finally:
             try:
-                yield host
-            finally:
                 if host.was_interrupted:  # its state is unknown
                     await host.close()
                 self._idle.append(host)
-        finally:
-            self._free.release()
+            finally:
+                self._note_return()
 
     def _take_idle(self) -> ProcessHost | None:
         while self._idle:
             if (host := self._idle.pop()).alive:
+                self._busy += 1
                 return host
         return None
+
+    def _note_return(self) -> None:
+        self._busy -= 1
+        self._has_returned.set()
 
     async def _start_unless_idle(self) -> ProcessHost:
         # Few start at once, so quick calls are served by the first processes and no more are needed.
         async with self._starting:
-            return self._take_idle() or await self._start()
+            while not (host := self._take_idle()) and self._busy and not open_files.has_spare():
+                self._has_returned.clear()
+                await self._has_returned.wait()
+            if host:
+                return host
+            self._busy += 1
+            try:
+                return await self._start()
+            except BaseException:
+                self._note_return()
+                raise
 
     async def _start(self) -> ProcessHost:
         try:
             async with asyncio.timeout(START_SECONDS):
-                host = await ProcessHost.start_packed(self._guest, self._spawn)
-        except (TimeoutError, WorkerDied, WorkerError, OSError) as error:
-            cause = str(error) or f"no answer in {START_SECONDS} s"
-            raise RunError(f"A worker process did not start: {cause}") from error
+                host = await ProcessHost.start_packed(self._guest, self._spawn_when_possible)
+        except (WorkerDied, WorkerError, OSError) as error:
+            cause = open_files.advice() if open_files.ran_out(error) else str(error)
+            raise RunError(f"A worker process did not start: {cause or f'no answer in {START_SECONDS} s'}") from error
+        if self._is_closed:
+            await host.close()
+            raise RunError("The run has ended.")
         host.grace = self._grace
-        self._all = {host, *(other for other in self._all if other.alive)}
+        self._has_started = True
+        self._all = {host, *(other for other in self._all if not other.is_closed)}
         return host
+
+    async def _spawn_when_possible(self) -> Process:
+        deadline = time.monotonic() + (FILES_SECONDS if self._has_started else 0)
+        while True:
+            try:
+                return await self._spawn()
+            except OSError as error:
+                if not open_files.ran_out(error) or time.monotonic() >= deadline:
+                    raise
+            await asyncio.sleep(FILES_POLL_SECONDS)
+
+
+@asynccontextmanager
+async def _holding(semaphore: asyncio.Semaphore, waiting: Waiting) -> AsyncIterator[None]:
+    with waiting():
+        await semaphore.acquire()
+    try:
+        yield
+    finally:
+        semaphore.release()

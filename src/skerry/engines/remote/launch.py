@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from skerry.engines.remote.replica import Replica
+from skerry.runtime.descendants import MARK_VARIABLE
 from skerry.runtime.hosts import ProcessHost, WorkerDied, WorkerError
 
 RESTARTS = 3
@@ -52,5 +53,6 @@ class _Parent:
     """The worker that this runs in kills all its descendants when the run's process goes."""
 
     def run(self, command: list[str], variables: dict[str, str], log: Path) -> int:
+        variables = variables | {MARK_VARIABLE: os.environ[MARK_VARIABLE]}
         with log.open("ab") as file:
             return subprocess.run(command, env=variables, stdout=file, stderr=file, check=False).returncode
