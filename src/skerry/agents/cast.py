@@ -1,6 +1,8 @@
 """One `[agent]` section, found and checked: its agent and its rewards."""
 
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
+from typing import Any
 
 from skerry.agents.agent import Agent
 from skerry.agents.environments import EnvironmentAgent
@@ -36,8 +38,7 @@ class Cast:
         self.columns = self.rewards.columns | self.agent.columns
         if unused := config.args.keys() - self.rewards.takes - self.agent.takes:
             raise UsageError(f'agent.args.{min(unused)}: none of your functions takes "{min(unused)}".')
-        functions = [*config.tools, config.env, config.run, *(part.fn for part in config.reward.values())]
-        self.code_digest = code_digest(function for function in functions if function is not None)
+        self.code_digest = code_digest(_functions(config))
 
     async def start(self, stack: AsyncExitStack) -> None:
         stack.push_async_callback(self.rewards.close)
@@ -45,3 +46,13 @@ class Cast:
         if self.agent.workers:
             stack.push_async_callback(self.agent.workers.close)
             await self.agent.workers.warm_up(self.agent.is_async)
+
+
+def _functions(config: AgentConfig) -> Iterator[str | Callable[..., Any]]:
+    """Every function that the section names or holds, those among its arguments included."""
+    yield from config.tools
+    yield from (function for function in (config.env, config.run) if function is not None)
+    yield from filter(callable, config.args.values())
+    for part in config.reward.values():
+        yield part.fn
+        yield from filter(callable, part.args.values())

@@ -24,8 +24,7 @@ OUR_FRAMES = ("skerry.", "importlib", "_frozen", "contextlib")
 def resolve(name: str | Callable[..., Any], setting: str, built_in: Mapping[str, str]) -> Callable[..., Any]:
     """The function that a setting names or holds. The user's modules that it may import are pinned."""
     if callable(name):
-        if not MODULES.is_copy:
-            pin_all_imported(Contents(name).pin_modules())
+        pin_code_of(name)
         return name
     where, _, attribute = built_in.get(name, name).rpartition(":")
     problem = f'{setting} = "{name}"'
@@ -51,6 +50,13 @@ def resolve(name: str | Callable[..., Any], setting: str, built_in: Mapping[str,
     if not callable(function):
         raise UsageError(f"{problem}: it is a {type(function).__name__}, not a function.")
     return function
+
+
+@one_version()
+def pin_code_of(value: object) -> None:
+    """Pin the user's modules that an object from Python needs."""
+    if not MODULES.is_copy:
+        pin_all_imported(Contents(value).pin_modules())
 
 
 class Signature:

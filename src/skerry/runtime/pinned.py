@@ -40,7 +40,8 @@ class PinnedModules:
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
         self.files: dict[Path, str] = {}  # the module of each file that a setting names
-        self.folders: list[str] = []  # added to sys.path
+        self.folders: list[str] = []  # of those files
+        self._added: set[str] = set()  # to sys.path
         self.is_copy = False  # whether another process has chosen the sources
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -52,15 +53,22 @@ class PinnedModules:
 
     def add_folder(self, folder: str) -> None:
         """Put a folder on `sys.path`: last, or a file called math.py would hide a library."""
+        if folder not in sys.path:
+            sys.path.append(folder)
+            self._added.add(folder)
         if folder not in self.folders:
             self.folders.append(folder)
-            sys.path.append(_PathEntry(folder))
+
+    def has_changed(self) -> bool:
+        """Whether a file was edited, moved or deleted since it was read."""
+        return any(source.has_changed() for source in self.sources.values()) or not all(map(Path.is_file, self.files))
 
     def forget(self) -> None:
         for name in self.sources:
             if is_pinned(sys.modules.get(name)):
                 del sys.modules[name]
-        sys.path[:] = [entry for entry in sys.path if not isinstance(entry, _PathEntry)]
+        sys.path[:] = [entry for entry in sys.path if entry not in self._added]
+        self._added.clear()
         self.sources.clear()
         self.files.clear()
         self.folders.clear()
@@ -79,14 +87,15 @@ def one_version() -> Iterator[None]:
     if MODULES in sys.meta_path:
         yield
         return
-    if any(source.has_changed() for source in MODULES.sources.values()) or not all(map(Path.is_file, MODULES.files)):
+    if MODULES.has_changed():
         MODULES.forget()
     importlib.invalidate_caches()
-    sys.meta_path.insert(0, MODULES)
+    _hook_in()
     try:
         yield
     finally:
         sys.meta_path.remove(MODULES)
+        sys.path[:] = [entry for entry in sys.path if not isinstance(entry, _Courier)]
         for source in MODULES.sources.values():
             linecache.cache.pop(str(source.path), None)
 
@@ -102,22 +111,27 @@ def _install(sources: dict[str, Source], files: dict[Path, str], folders: list[s
     for folder in folders:
         MODULES.add_folder(folder)
     if MODULES not in sys.meta_path:
-        sys.meta_path.insert(0, MODULES)
+        _hook_in()
     return MODULES
 
 
-class _PathEntry(str):
-    """An entry of `sys.path` that takes the pinned modules along when it is pickled.
+def _hook_in() -> None:
+    sys.meta_path.insert(0, MODULES)
+    sys.path.append(_courier(MODULES))
+
+
+class _Courier(str):
+    """An entry of `sys.path` that holds no modules, but takes the pinned ones along when it is pickled.
 
     That is how they reach a child that multiprocessing spawns, which is sent `sys.path` before anything else.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _path_entry, (str(self), MODULES)
+        return _courier, (MODULES,)
 
 
-def _path_entry(folder: str, _: PinnedModules) -> _PathEntry:
-    return _PathEntry(folder)
+def _courier(_: PinnedModules) -> _Courier:
+    return _Courier(__file__)
 
 
 class _Loader(SourceFileLoader):

@@ -112,15 +112,15 @@ def _pin_neighbour(name: str, importer: Source) -> str | None:
     packages = list(itertools.takewhile(_is_package, importer.path.parents))
     root = packages[-1].parent if packages else importer.path.parent
     usual = _path_of(_find(name))
+    is_library = name in sys.stdlib_module_names or (usual is not None and _is_library(usual))
+    folders = [str(root)]
     # A script's neighbours come before all else. In a package they are only the last resort.
-    folders = [root] if usual or name in sys.stdlib_module_names else [root, importer.path.parent]
-    path = _path_of(PathFinder.find_spec(name, [str(folder) for folder in folders]))
-    if path is None or _is_library(path):
+    if not is_library and (usual is None or any(map(usual.is_relative_to, MODULES.folders))):
+        folders.append(str(importer.path.parent))
+    path = _path_of(PathFinder.find_spec(name, folders))
+    if path is None or _is_library(path) or (is_library and not _hides_library(name, path, importer)):
         return None
-    if name in sys.stdlib_module_names or (usual and _is_library(usual)):
-        if not _hides_library(name, path, importer):
-            return None
-    elif usual and usual != path and not path.is_file() and usual.is_file():  # a plain folder hides no module
+    if usual and usual.is_file() and not path.is_file():  # a plain folder hides no module
         return None
     return _pin_path(path)
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from skerry.config_agent import AgentConfig
 from skerry.errors import RunError, UsageError
 from skerry.runtime import open_files, ray_process
+from skerry.runtime.functions import pin_code_of
 from skerry.runtime.hosts import Host, ProcessHost, ThreadHost, WorkerDied, WorkerError, pack
 from skerry.runtime.local_process import LocalProcess, Process
 from skerry.runtime.shared_workers import SharedWorkers, Suspected, Waiting
@@ -50,6 +51,7 @@ class Workers:
         self._shared = SharedWorkers(self._start, config.timeout)
         # Each call may hold sockets, here and in its process.
         self._seats = asyncio.Semaphore(max(1, open_files.raise_limit() // 4))
+        pin_code_of(guest)  # agent.args may hold more of it
         try:
             self._guest = pack(*guest) if local is None else b""
         except Exception as error:
