@@ -222,6 +222,22 @@ def test_a_run_with_a_damaged_line_resumes(resumed, tmp_path, kind, how):
     assert sorted(answers)[-4:] == [6, 7, 8, 9]
 
 
+@pytest.mark.parametrize(("kind", "how"), [("run_started", "garbage"), ("step_trained", "missing")])
+def test_a_run_of_format_1_with_a_damaged_line_resumes(tmp_path, kind, how):
+    run = shutil.copytree(RELEASED, tmp_path / "project") / "asynchronous"
+    damage(run / LOG, number_of(run / LOG, kind), how)
+    assert cli.main(["train", f"{run}.toml", "--debug=true"]) == 0
+    assert column(run, "step") == [0, 1, 2, 3, 4, 5]
+    assert sorted(trained_answers(run)) == list(range(3 if kind == "step_trained" else 0, 15))
+
+
+def test_a_run_of_format_1_that_has_lost_its_first_line_can_be_replayed(tmp_path):
+    run = shutil.copytree(RELEASED, tmp_path / "project") / "holdout"
+    damage(run / LOG, 0, "zeros")
+    assert cli.main(["train", f"{run}.toml", f"--replay={run}", f"--output={tmp_path / 'again'}", "--steps=1"]) == 0
+    assert trained_answers(tmp_path / "again") == trained_answers(run)[:3]
+
+
 def test_a_replay_says_which_group_it_lacks(resumed, run, tmp_path, capsys):
     damage(run / TRAIN, len(lines_of(run / TRAIN)) - 1, "zeros")
     again = skerry.train(changed(resumed, replay=str(run), output=str(tmp_path / "again")))

@@ -161,6 +161,15 @@ def end(folder: Path) -> int:
     return log.end(folder / TAPE_FILE)
 
 
+def reaches(folder: Path, offset: int, step: int) -> bool:
+    """Whether the log goes as far as the checkpoint of `step`, which was taken at `offset`."""
+    if end(folder) >= offset:
+        return True
+    # Format 1 has no offsets in its lines, so damage may have made it shorter though its end is there.
+    _, events = Reader(folder).news()
+    return any(event["event"] == "checkpoint_saved" and event["step"] == step for event in events)
+
+
 def is_run(location: str) -> bool:
     return os.path.isfile(os.path.join(location, TAPE_FILE))
 
