@@ -123,13 +123,12 @@ class RunFolder:
             ledger.step = self.step
 
     def _look_back(self) -> None:
-        size = (self.path / tape.TAPE_FILE).stat().st_size
-        if self._offset > size:
+        if not tape.reaches(self.path, self._offset, self.step):
             raise UsageError(
                 f"{self.path / tape.TAPE_FILE} is shorter than its checkpoint says. Restore the whole file."
             )
         if self._is_island:  # its steps live on in the pool's weights, so a resume voids none
-            self._offset = size
+            self._offset = tape.end(self.path)
         self.history = tape.read(self.path, void_from=self._offset)
         if self._is_island:
             self.step = max((e["step"] for e in self.history if e["event"] == "step_trained"), default=0)

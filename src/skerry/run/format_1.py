@@ -28,6 +28,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def upgrade_fixed(old: Fixed, old_settings: dict[str, Any], config: Config, now: Fixed, data: list[Any]) -> Fixed:
     """`old` as `now` would be if nothing had changed. `data` is what today's digest of the tasks is made from."""
+    if not old:  # damage took the start's line
+        return {}
     fixed = {key: old[key] for key in UNCHANGED_KEYS if key in old}
     fixed["lora.targets"] = sorted(old.get("lora.targets") or ())
     if old.get("vision") is not None:

@@ -96,7 +96,7 @@ def recording(config: Config) -> Recording | None:
     check_model_folder(config.model)
     if os.path.abspath(config.replay) == config.output:
         raise UsageError("replay and output are the same folder. Give the replay an output of its own.")
-    return Recording(Path(config.replay), config.rollout.temperature)
+    return Recording(Path(config.replay), config.rollout.temperature, config.steps)
 
 
 def check_model_folder(model: str) -> None:

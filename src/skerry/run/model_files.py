@@ -61,7 +61,7 @@ class ModelFiles:
         return spec
 
     def check_vocabulary(self, vocabulary: str, run: object, advice: str) -> None:
-        if vocabulary != self.vocabulary:
+        if vocabulary and vocabulary != self.vocabulary:  # it is empty if damage took that run's start
             raise UsageError(f"{run} holds the tokens of a model with another vocabulary. {advice}")
 
 
