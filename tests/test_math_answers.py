@@ -37,6 +37,13 @@ CASES = r"""
 -50 == −50 | - 50 | negative 50 != 50 | -5
 0 == 0.0 | -0 != 10^{-20} | 0.0000001 | \emptyset
 10,\!000 == 10000 | 10,000 | 10{,}000 | 10\,000 | 10^4 | 1e4 | 10 thousand != 10 | 1000 | 10,001
+11,\! 111,\! 100 == 11111100 != 11 | 100
+120,240 == 120240 | 120, 240 != 120
+\text{June 20} == June 20th != July 20 | June 21
+5 \text{ miles east} == 5 miles east | 5 != 5 miles west | 5 km east
+3 red and 4 blue == 3 \text{ red and } 4 \text{ blue} != 4 red and 3 blue | 3 red and 5 blue | 3
+a = 2, b = 3 == b = 3, a = 2 | (2, 3) | (a, b) = (2, 3) != a = 3, b = 2 | 3, 2
+\mathbb{R} == (-\infty, \infty) | all real numbers != (0, \infty)
 \$18.90 == 18.9 | \$18.90 | 18.90 dollars != 18 | 18.09 | 1890
 \$32,\!348 == 32348 | \$32,348 != 32 | 348
 .0000672 == 6.72 \times 10^{-5} | 0.0000672 != 0.0000671 | 6.72 \times 10^{-6} | 0

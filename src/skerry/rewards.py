@@ -75,5 +75,5 @@ def _as_answer(gold: golds.Gold) -> Answer:
         return Answer(format(gold, "f"))
     text = str(gold)
     found = _innermost_answer(text)
-    is_solution = re.search(r"[A-Za-z]{3} [A-Za-z]{2}", text)
-    return found if found and (found.is_marked or is_solution) else Answer(text)
+    is_solution = "\n" in text or re.search(r"[A-Za-z]{2} [A-Za-z]{2}.*[.!]$", text[-200:])
+    return found if found and (found.is_marked or is_solution) else Answer(text, is_bare=True)

@@ -21,6 +21,13 @@ ANY_CHOICE = re.compile(r"\([A-J]\)|(?:\b(?:or|and)|,) [A-J]\b")
 DECIMAL = re.compile(r"[-+]?\d+(?:\.(\d+))?(?:[eE][-+]?\d{1,3})?")
 FRACTION = re.compile(r"([-+]?)(?:(\d*)\\frac\{(-?\d+)\}\{(-?\d*[1-9]\d*)\}|(\d+)/(\d*[1-9]\d*))")
 REPEATING = re.compile(r"(-?)(\d+)\.(\d*)\\(?:overline|bar)\{?(\d+)\}?")
+# Words beside a value that are part of the answer, as in "June 20" and "5 east".
+QUALIFIER = re.compile(
+    r"\b(?:January|February|March|April|May|June|July|August|September|October|November|December|BC|AD"
+    r"|(?i:(?:north|south)(?:east|west)?|east|west|odd|even|(?:counter)?clockwise))\b"
+)
+TIGHT_LIST = re.compile(r"-?\d+(?:,[1-9]\d\d)+")
+INEQUALITY = re.compile(r"[<>]|\\[lg]e")
 MATRIX = re.compile(r"\\begin\{pmatrix\}((?:(?!\\begin).)*)\\end\{pmatrix\}")
 EQUALS = r"(?<![<>!])=|\\in(?![a-z])"
 VARIABLE = re.compile(r"(?:[A-Za-z]{1,3}|\\[a-z]+)(?:_\{?\w+\}?)?(?:\^\{-1\})?(?: ?\([a-z]\))?|\([a-z, ]+\)")
@@ -45,10 +52,21 @@ class Comparison:
         if labelled := re.fullmatch(r"\(([A-E])\) ?(.+)", gold_text):  # either part of "(B) 12" will do
             letter = _chosen_letter(given_text)
             return letter == labelled[1] if letter else self.matches(Answer(labelled[2]), given)
-        gold_value, given_value = stated_value(gold), stated_value(given)
-        if not gold_value or not given_value or _depth(given_value) > MAX_DEPTH:
+        gold_words, given_words = _qualifiers(gold_text), _qualifiers(given_text)
+        if gold_words and given_words and gold_words != given_words:
             return False
-        return self._same(gold_value, re.sub(r"^\([A-E]\) ?(?=[\d\\-])", "", given_value))
+        return self._same_values(gold, given)
+
+    def _same_values(self, gold: Answer, given: Answer) -> bool:
+        gold_value, given_value = stated_value(gold), stated_value(given)
+        if not gold_value or not given_value or max(_depth(gold_value), _depth(given_value)) > MAX_DEPTH:
+            return False
+        if self._same(gold_value, re.sub(r"^\([A-E]\) ?(?=[\d\\-])", "", given_value)):
+            return True
+        # "120,240" is one number, unless the other side shows that a list is meant.
+        if "," in gold_value and TIGHT_LIST.fullmatch(given.text):
+            return self._same(gold_value, given.text)
+        return "," in given_value and bool(TIGHT_LIST.fullmatch(gold.text)) and self._same(gold.text, given_value)
 
     def _same(self, gold: str, given: str) -> bool:
         if _squeezed(gold) == _squeezed(given):
@@ -68,14 +86,18 @@ class Comparison:
     def _same_lists(self, golds: list[str], givens: list[str]) -> bool:
         """At least one of them has several items that no bracket holds."""
         if len(golds) > 1 and len(givens) > 1:
-            return self._same_in_any_order(golds, givens)
+            names = {gold.partition("=")[0].strip() for gold in golds if "=" in gold}
+            is_ordered = len(names) > 1 and "_" not in golds[0] and not any("=" in given for given in givens)
+            return (self._same_in_order if is_ordered else self._same_in_any_order)(golds, givens)
+        if len(golds) > 1 and all(map(INEQUALITY.search, golds)):
+            return self._same_in_any_order(golds, latex.split(givens[0], r"\\cup"))
         if len(golds) > 1:
             brackets, inner = latex.unbracket(latex.split(givens[0], EQUALS)[-1])
             compare = self._same_in_any_order if brackets == "{}" else self._same_in_order
             return compare(golds, _items(inner))
         if all(self._same(golds[0], given) for given in givens):  # as in "1/2, or 0.5"
             return True
-        if all(re.search(r"[<>]|\\[lg]e", given) for given in givens):  # as in "x < 1 or x > 2"
+        if all(map(INEQUALITY.search, givens)):  # as in "x < 1 or x > 2"
             return self._same_in_any_order(latex.split(golds[0], r"\\cup"), givens)
         brackets, inner = latex.unbracket(latex.split(golds[0], EQUALS)[-1])
         if brackets == "{}":
@@ -130,7 +152,7 @@ class Comparison:
             return True
         if given_unit == "%" != gold_unit and self._same_number(gold, given, Fraction(100)):
             return True
-        if ":" in gold and (":" in given or gold_unit):  # 4:30 is no 2:15
+        if (":" in gold and ":" in given) or gold_unit in ("am", "pm"):  # 4:30 is no 2:15
             return _clock(gold) == _clock(given)
         return _squeezed(gold) == _squeezed(given) or self._same_number(gold, given)
 
@@ -164,6 +186,10 @@ def _says(text: str, words: str) -> bool:
     if len(before) >= len(text.removesuffix("!")) or DOUBT.search(before) or " and " in before:
         return False
     return bool(re.fullmatch(r"(?:.*\b(?:is|are|was|be|it's|on|to):? )?(?:an? |the )?", before))
+
+
+def _qualifiers(text: str) -> list[str]:
+    return [word.casefold() for word in QUALIFIER.findall(text)]
 
 
 def _items(text: str) -> list[str]:

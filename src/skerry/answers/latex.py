@@ -40,10 +40,12 @@ REWRITES = [
     for pattern, replacement in [
         # Markup and spacing
         (r"<<[^<>]*>>", ""),  # GSM8K's calculator notes
-        (r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
+        (r"(?<=\d)(?:,\\! ?|(?:\\text)?\{,\}|\\,)(?=\d{3}(?!\d))", ""),
         (r"(?<=[\w)])\*\*(?=\d|\(?-\d)", "^"),
         (r"\*\*|__|`|\"|\\?\$|[€£¥₹]|\\!|(?<!\\)\\[()\[\]]", ""),
-        (r"^\*(.*)\*(\.?)$", r"\1\2"),
+        (r"^[*_<](.*)[*_>](\.?)$", r"\1\2"),
+        (r"\\(?:begin|end)\{(?:align|aligned|equation)\*?\}|(?:\\\\\s*)?& ?(?==)", ""),
+        (r"(?<=\d)-(?=[a-z]{4,}\b)(?!sqrt)", " "),  # as in "an 18-inch board"
         (r"\\(?:left|right|[Bb]igg?[lr]?|displaystyle)(?![A-Za-z])\.?", ""),
         (r"(?<!\\)\\[ ,;:]|\\q?quad", " "),
         (r"\^\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?|\^\{(?:st|nd|rd|th)\}|(?<=\d)(?:st|nd|rd|th)\b", ""),
@@ -59,6 +61,8 @@ REWRITES = [
         (r"<=", r"\\le "),
         (r">=", r"\\ge "),
         (r"\\varnothing|\\\{ ?\\\}|\b(?:[Tt]he )?empty set\b", r"\\emptyset"),
+        (r"\\mathbb ?\{?R\}?(?!\^)|\b[Aa]ll real(?: number)?s\b", r"(-\\infty,\\infty)"),
+        (r"\\\{ ?[a-z] ?(?:\\mid|\||:)([^{}]*)\\\}", r"\1"),  # a set by its condition
         (r"\\langle", "("),
         (r"\\rangle", ")"),
         (r"\\lbrace", r"\\{"),
@@ -72,14 +76,15 @@ REWRITES = [
         (rf"(?<![A-Za-z\\])({FUNCTIONS})(?![A-Za-z])", r"\\\1"),
         (r"\\sqrt ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
         (r"\\sqrt ?(\d+|[a-z])", r"\\sqrt{\1}"),
-        (r"\\frac ?(\w)", r"\\frac{\1}"),
-        (r"(\\frac\{[^{}]*\}) ?(\w)", r"\1{\2}"),
+        (r"\\frac ?(\w|\\pi)", r"\\frac{\1}"),
+        (r"(\\frac\{[^{}]*\}) ?(\w|\\pi)", r"\1{\2}"),
         (r"\^(-\d+)", r"^{\1}"),
         # Numbers
         (r"\b(?:[Nn]egative|[Mm]inus) (?=[\d\\])", "-"),
         (r"(?<![\w.}])\.(?=\d)", "0."),
         (r"(?<![\w.^])(\d{1,3})((?: \d{3})+)(?![\d/])", lambda digits: digits[0].replace(" ", "")),
         (r"(?<![\w.^/])(\d+) (?:and )?(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
+        (r"(?<=\d) dozen\b", r"\\cdot 12"),
         (r"(?<=\d) and a half\b", ".5"),
     ]
 ]

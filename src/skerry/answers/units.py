@@ -29,6 +29,10 @@ SPELLINGS = {
     "am": "",
     "pm": "",
     "mph": "",
+    "kwh": "",
+    "mb": "megabyte",
+    "gb": "gigabyte",
+    "unit": "",
     "dollar": "usd",
     "cent": "",
     "°": "degree deg",
@@ -42,7 +46,8 @@ SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 1
 # A single letter is a unit only after a space and a number: "2 m" is a length, and "2m" a product.
 _NAME = "|".join(sorted((name for name in CANONICAL if len(name) > 1), key=len, reverse=True))
 UNIT = (
-    rf"(?:(?P<before>square|sq|cubic)\.? )?(?P<name>(?<![A-Za-z\\])(?:{_NAME})|(?<=[\d}}] )[mglsh]|°(?: ?[CF])?)"
+    rf"(?:(?P<before>square|sq|cubic)\.? )?"
+    rf"(?P<name>(?<![A-Za-z\\])(?:{_NAME})|(?<=[\d}}] )(?-i:[mgLshJNVW])|°(?: ?[CF])?)"
     r"(?:\^\{?(?P<power>[23])\}?| (?P<after>squared|cubed))?(?: ?/ ?[a-z]+(?:\^\{?2\}?)?)?(?![A-Za-z])"
 )
 ENDS_IN_UNIT = re.compile(rf"{UNIT}$", re.IGNORECASE)
@@ -58,5 +63,6 @@ def split_unit(value: str) -> tuple[str, str]:
     unit = ENDS_IN_UNIT.search(value)
     if not unit or not re.search(r"(?:[\d})]|\\pi) ?$", value[: unit.start()]):
         return value, ""
+    name = unit["name"].lower()
     power = unit["power"] or POWERS.get((unit["before"] or unit["after"] or "").lower(), "")
-    return value[: unit.start()].strip(), CANONICAL.get(unit["name"].lower(), "°") + power
+    return value[: unit.start()].strip(), CANONICAL.get(name, name[0]) + power

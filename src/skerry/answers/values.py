@@ -12,17 +12,24 @@ PRODUCT = r"(?:a?b?c?d?|x?y?z?|m?n|pq)"
 WORDS = re.compile(
     rf"""(?<![^\s(/])(?!{PRODUCT}(?![A-Za-z'])(?!\ [a-z]{{3}}))
     (?: (?=[A-Za-z]*[AEIOUYaeiouy])[A-Za-z]{{3,}} | (?i:is|it|in|of|or|to|at|on|by|be|we|he|so|as|an|if|no|my|up|do)
-      | [AaI](?=\ [a-z]{{2}}|') | [^\W\d\x00-\x7f]+ )
-    (?:['-][A-Za-z]+)*(?:\^\{{?[23]\}}?)?(?=$|[\s.,;:!?)/])""",
+      | [AaI](?=\ [a-z]{{2}}|') | [A-Z](?=-[a-z]{{3}}) | (?<=\d\ )[A-Z]{{2,}}s )
+    (?:['-][A-Za-z]+)*(?:\^\{{?[23]\}}?)?(?=$|[\s.,;:!?)/])
+    | (?:(?![\u0370-\u03ff])[^\W\d\x00-\x7f])+  # other scripts than Latin and Greek, which may have no spaces""",
     re.VERBOSE,
 )
 LEADING_UNIT = re.compile(rf" ?{UNIT}", re.IGNORECASE)
 LEADING_SCALE = re.compile(rf" ({'|'.join(SCALES)})\b")
-CHANGES_THE_VALUE = re.compile(r" (?:or (?:more|less|fewer|greater|higher|lower)|squared|cubed|factorial)\b")
+CHANGES_THE_VALUE = re.compile(
+    r" (?:or (?:more|less|fewer|greater|higher|lower)|squared|cubed|factorial|(?:ten|hundred|thousand)ths)\b"
+)
 DENIED = re.compile(r"(?:\bnot|n't|\bnever|\bthan|\bexcept)(?: (?:be|equal|to|exactly))* ?$", re.IGNORECASE)
-JOINS = re.compile(r"(?:\W*[a-z]+){0,2}?\W*\b(?:or|and|maybe|perhaps|possibly)\b(?:\W+[a-z]+){0,4}\W*", re.IGNORECASE)
+JOINS = re.compile(r"(?:\W*\b[a-z]+\b){0,2}?\W*\b(?:and|(?:or|maybe|perhaps|possibly)(?:\W+[a-z]+){0,4})\W*", re.I)
+PLAIN_JOIN = re.compile(r"\W*(?:(?:and|or|equivalently)\W*)*")
+BOUND = re.compile(r"at (?:least|most) $", re.IGNORECASE)
+CALCULATION_IN_BRACKETS = re.compile(r"(?<=\d) \([\d. ]+(?:(?:[-+*/]|\\times|\\cdot)[\d. ]+)+\)$")
 OPERATES = re.compile(r" ?(?:times|plus|over|to|through|divided by|point|root) ?")
-DURATION = re.compile(r"\b(?:in|after|over|for|every|the|all) $", re.IGNORECASE)
+DURATION = re.compile(r"\b(?:in|after|over|for|every) $", re.IGNORECASE)
+KNOWN = re.compile(r"\b(?:the|all|these|those) $", re.IGNORECASE)
 BOLD = re.compile(r"(?<![\w)])\*\*([^*]+)\*\*")
 SMALL_NUMBERS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
@@ -43,7 +50,7 @@ class _Mention:
 def stated_value(answer: Answer) -> str | None:
     """The answer's value in normalised LaTeX. Values joined by "and" or "or" come as one list."""
     text = latex.normalise(answer.text)
-    mentions = _mentions(text)
+    mentions = _mentions(text if answer.is_bare else CALCULATION_IN_BRACKETS.sub("", text))
     if not mentions:
         last_word = re.fullmatch(r"(?:.* (?:is|are) )?(\w+)", text)
         return NUMBER_WORDS.get(last_word[1].lower(), last_word[1]) if last_word else None
@@ -51,11 +58,17 @@ def stated_value(answer: Answer) -> str | None:
     if not lists:
         return None
     is_calculation = any(re.match(r"[=+*/]|- |\\times", mention.value) for mention in mentions[1:])
-    if answer.is_marked and not re.search(r"\w", lists[0][0].lead) and not is_calculation:
+    if answer.is_bare and not is_calculation:
+        if DENIED.search(mentions[0].lead) or BOUND.search(mentions[0].lead):
+            return None
+        chosen = mentions
+    elif answer.is_marked and not re.search(r"\w", lists[0][0].lead) and not is_calculation:
         chosen = lists[0]
     else:
         chosen = _emphasised(lists, answer.text) or _last(lists)
-    return ", ".join(mention.value for mention in chosen)
+    values = ", ".join(mention.value for mention in chosen)
+    # With other words between them, as in "3 red and 4 blue", their order matters.
+    return values if all(PLAIN_JOIN.fullmatch(mention.lead) for mention in chosen[1:]) else f"({values})"
 
 
 def _mentions(text: str) -> list[_Mention]:
@@ -66,7 +79,7 @@ def _mentions(text: str) -> list[_Mention]:
     for stretch in re.finditer(r"[^\0]+", masked):
         start = max(position, stretch.start())
         value = _trimmed(text[start : stretch.end()])
-        is_alone = not mentions and stretch.end() == len(text)
+        is_alone = stretch.end() == len(text) and (not mentions or text.endswith(" is", 0, start))
         if not re.search(r"[\d\\]|[A-Za-z] ?[-+*/^=<>] ?\w", value) and not (value and is_alone):
             continue
         start = text.index(value, start)
@@ -84,8 +97,10 @@ def _mentions(text: str) -> list[_Mention]:
 
 def _trimmed(stretch: str) -> str:
     """Without the sentence's punctuation, and the half of a bracket that belongs to words."""
-    value = re.sub(r"[^\w)\]}%°!|']+$", "", re.sub(r"^(?:[\s,;:!?)]|\.(?!\d))+", "", stretch))
+    value = re.sub(r"[^\w)\]}%°!|']+$", "", re.sub(r"^(?:[\s,;:!?)]|\.(?!\d)|A: )+", "", stretch))
     surplus = sum(map(value.count, "([")) - sum(map(value.count, ")]"))
+    if value.count("}") > value.count("{"):  # the end of a JSON object
+        return value.removesuffix("}")
     if surplus > 0 and value.startswith("("):
         return value[1:]
     return value.removesuffix(")") if surplus < 0 else value
@@ -111,5 +126,9 @@ def _emphasised(lists: list[list[_Mention]], written: str) -> list[_Mention] | N
 
 def _last(lists: list[list[_Mention]]) -> list[_Mention]:
     """The last, but of "She sold 72 clips in 2 months" not the months."""
-    stated = [group for group in lists if not (DURATION.search(group[0].lead) and group[0].has_unit)]
+    stated = [group for group in lists if not _is_background(group[0])]
     return (stated or lists)[-1]
+
+
+def _is_background(mention: _Mention) -> bool:
+    return bool(KNOWN.search(mention.lead) or (mention.has_unit and DURATION.search(mention.lead)))
