@@ -165,8 +165,11 @@ def test_only_the_last_answer_after_the_thinking_is_paid(answers, form, thinking
     assert (math(reply, final), math(reply, other)) == (1, 0)
 
 
-def test_a_huge_power_is_given_up_on_in_any_thread(monkeypatch):
-    monkeypatch.setattr("skerry.answers.deadline.SECONDS", 1)
+def test_a_huge_power_is_given_up_on_in_any_thread(monkeypatch, request):
+    from skerry.answers import deadline
+
+    request.addfinalizer(deadline.child.stop)
+    monkeypatch.setattr(deadline, "SECONDS", 1)
     assert math(r"\boxed{9^{9^{9^9}}}", "4") == 0
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(math, r"\boxed{9^{9^{9^9}}}", "4").result() == 0

@@ -26,7 +26,7 @@ class Budget:
     def same_expression(self, gold: str, given: str, tolerance: Fraction) -> bool:
         if self._seconds <= 0:
             return False
-        compare = _compare if threading.current_thread() is threading.main_thread() else _child.compare
+        compare = _compare if threading.current_thread() is threading.main_thread() else child.compare
         is_same, spent = compare(gold, given, str(tolerance), math.ceil(self._seconds))
         self._seconds -= spent
         return is_same
@@ -50,10 +50,12 @@ def _compare(gold: str, given: str, tolerance: str, seconds: int) -> tuple[bool,
 class _Child:
     """The process that compares for other threads, one at a time. It starts at the first call."""
 
+    _process: subprocess.Popen[str] | None
+
     def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
-        atexit.register(self._stop)
+        atexit.register(self.stop)
 
     def compare(self, gold: str, given: str, tolerance: str, seconds: int) -> tuple[bool, float]:
         with self._lock:
@@ -69,15 +71,15 @@ class _Child:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
+        self._process = None
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if self._process is not None:
             self._process.kill()
             self._process.wait()
 
 
-def _start() -> "subprocess.Popen[str]":
+def _start() -> subprocess.Popen[str]:
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
@@ -94,7 +96,7 @@ def _serve() -> None:
         print(json.dumps(_compare(*json.loads(request))), file=replies, flush=True)
 
 
-_child = _Child()
+child = _Child()
 
 if __name__ == "__main__":
     _serve()

@@ -74,7 +74,7 @@ def stated_value(answer: Answer) -> str | None:
 def _mentions(text: str) -> list[_Mention]:
     """The stretches of mathematics between the words."""
     masked = WORDS.sub(lambda word: "\0" * len(word[0]), text)
-    mentions = []
+    mentions: list[_Mention] = []
     position = 0
     for stretch in re.finditer(r"[^\0]+", masked):
         start = max(position, stretch.start())
