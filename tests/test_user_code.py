@@ -70,7 +70,8 @@ def test_a_worker_that_restarts_after_an_edit_runs_the_code_of_the_start(tmp_pat
     async def main():
         async with scoring(reward=reward, workers=1) as score:
             write(tmp_path, versioned(22))
-            (tmp_path / "eager_part.py").unlink()
+            if form == "module":
+                (tmp_path / "eager_part.py").unlink()
             await score("crash")
             return await score(), await score("raise")
 
@@ -101,6 +102,22 @@ def test_a_rank_that_starts_after_an_edit_gets_the_loss_of_the_start(tmp_path):
             await host.close()
 
     assert asyncio.run(main()) == 1
+
+
+def test_a_module_that_a_reward_writes_itself_is_not_held_at_its_old_text(tmp_path):
+    runner = """
+        import importlib, pathlib, sys
+
+        def score(completion):
+            folder = pathlib.Path(__file__).with_name("attempt")
+            (folder / "solution.py").write_text("VALUE = 1")
+            sys.path.insert(0, str(folder))
+            import solution, scratch
+            pathlib.Path(scratch.__file__).write_text("VALUE = 2")
+            return solution.VALUE + importlib.reload(scratch).VALUE
+    """
+    write(tmp_path, {"runner.py": runner} | dict.fromkeys(["solution.py", "scratch.py", "attempt/x"], "VALUE = 100"))
+    assert scored(reward=f"{tmp_path}/runner.py:score")[0].reward == 3
 
 
 def digest(**agent):

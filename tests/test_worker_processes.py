@@ -21,13 +21,18 @@ NEVER = 600  # seconds
 UNRULY = """
     import concurrent.futures, ctypes, fcntl, multiprocessing, os, pathlib, signal, subprocess, sys, time
 
-    def leave_children():
+    def leave_children(also_fork):
         '''Each holds the lock for as long as it lives.'''
         lock = os.open(pathlib.Path(__file__).with_name("lock"), os.O_CREAT)
         fcntl.flock(lock, fcntl.LOCK_EX)
         subprocess.Popen(["sleep", "100"], pass_fds=[lock], process_group=0)  # as `timeout` does
         bare = {} if sys.platform == "linux" else None
         subprocess.run(["/bin/sh", "-c", "/bin/sleep 100 &"], pass_fds=[lock], start_new_session=True, env=bare)
+        if also_fork:
+            fork_and_leave()
+        os.close(lock)
+
+    def fork_and_leave():
         has_left = multiprocessing.get_context("fork").Event()
         if os.fork() == 0:
             os.setsid()
@@ -35,14 +40,13 @@ UNRULY = """
             time.sleep(100)
             os._exit(0)
         has_left.wait()
-        os.close(lock)
 
     def score(completion):
         if completion == "pool":
             pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
             pool.submit(int).result()
         else:
-            leave_children()
+            leave_children(also_fork=bool(completion))
         if completion in ("crash", "pool"):
             os.kill(os.getpid(), signal.SIGKILL)
         if completion == "wait":
@@ -108,6 +112,18 @@ def test_no_descendant_outlives_kill_9_even_if_its_worker_cannot_react(tmp_path,
         run.kill()
     wait_for_the_children_to_die(tmp_path)
     worker.wait(20)
+
+
+def test_where_limits_cannot_mark_descendants_their_environment_does(tmp_path, monkeypatch):
+    write(tmp_path, {"unruly.py": UNRULY.replace("env=bare", "env=None")})
+    monkeypatch.setattr("skerry.runtime.descendants._marks_by_limit", lambda: False)
+
+    async def main():
+        async with scoring(reward=f"{tmp_path}/unruly.py:score") as score:
+            await score("crash")
+            wait_for_the_children_to_die(tmp_path)
+
+    asyncio.run(main())
 
 
 def test_a_reward_can_terminate_the_process_that_it_forked():

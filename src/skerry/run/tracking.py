@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from skerry.config import TrackersConfig
+from skerry.runtime import open_files
 from skerry.runtime.hosts import ProcessHost
 from skerry.telemetry.trackers import Tracker
 
@@ -14,6 +15,7 @@ EVERY_SECONDS, LAST_SECONDS = 5, 60
 
 
 def track(config: TrackersConfig, folder: Path, stack: AsyncExitStack, say: Callable[[str], None]) -> None:
+    open_files.raise_limit()  # here too, for a run that has no workers
     for name, project in config.chosen().items():
         is_over = asyncio.Event()
         stack.push_async_callback(_finish, asyncio.create_task(_feed(name, folder, project, is_over, say)), is_over)

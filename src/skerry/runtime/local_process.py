@@ -123,7 +123,10 @@ class _Janitor:
     """
 
     def __init__(self) -> None:
-        self._reset()
+        self._lock = threading.Lock()
+        self._line: socket.socket | None = None
+        self._marks: set[int] = set()
+        self._last_mark = 0
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
     def admit(self) -> int:
@@ -141,7 +144,8 @@ class _Janitor:
             self._marks.discard(mark)
             if self._marks or self._line is None:
                 return
-            line, self._line = self._line, None
+            line = self._line
+            self._line = None
         with line, contextlib.suppress(OSError):
             line.shutdown(socket.SHUT_WR)
             line.setblocking(False)
@@ -155,20 +159,21 @@ class _Janitor:
         with ours, theirs:
             nowhere = subprocess.DEVNULL
             subprocess.call(
-                command, stdin=theirs, stdout=nowhere, stderr=nowhere, env=_environment(), start_new_session=True
+                command,
+                stdin=theirs.fileno(),
+                stdout=nowhere,
+                stderr=nowhere,
+                env=_environment(),
+                start_new_session=True,
             )
             return ours.dup()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._line: socket.socket | None = None
-        self._marks: set[int] = set()
-        self._last_mark = 0
 
     def _leave_to_parent(self) -> None:
         if self._line is not None:
             self._line.close()
-        self._reset()
+        self._lock = threading.Lock()
+        self._line = None
+        self._marks.clear()
 
 
 _JANITOR = _Janitor()

@@ -6,11 +6,12 @@ An edit in mid-run therefore reaches no process of that run. A module keeps its 
 import builtins
 import contextlib
 import importlib.util
+import itertools
 import linecache
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from dataclasses import dataclass, field, replace
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -42,14 +43,25 @@ class PinnedModules:
         self.files: dict[Path, str] = {}  # the module of each file that a setting names
         self.folders: list[str] = []  # of those files
         self._added: set[str] = set()  # to sys.path
+        self._first_path: set[str] = set()
         self.is_copy = False  # whether another process has chosen the sources
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if (source := self.sources.get(name)) is None:
             return None
+        # Code that runs what the model wrote may import it from a new folder, or reload it.
+        if path is None and self._is_in_new_folder(name, source):
+            return None
+        if target is not None:
+            source = replace(source, text=Source.read(source.path))
         return importlib.util.spec_from_file_location(
             name, source.path, loader=_Loader(name, source), submodule_search_locations=source.package_folders
         )
+
+    def hook_in(self) -> None:
+        self._first_path = set(sys.path)
+        sys.meta_path.insert(0, self)
+        sys.path.append(_courier(self))
 
     def add_folder(self, folder: str) -> None:
         """Put a folder on `sys.path`: last, or a file called math.py would hide a library."""
@@ -73,6 +85,12 @@ class PinnedModules:
         self.files.clear()
         self.folders.clear()
 
+    def _is_in_new_folder(self, name: str, source: Source) -> bool:
+        """Whether another module of this name is in a folder that has since been put first on `sys.path`."""
+        new_folders = itertools.takewhile(lambda entry: entry not in self._first_path, sys.path)
+        spec = PathFinder.find_spec(name, list(new_folders))
+        return spec is not None and spec.origin is not None and Path(spec.origin).resolve() != source.path.resolve()
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickling installs the same sources in the other process."""
         return _install, (self.sources, self.files, self.folders)
@@ -90,7 +108,7 @@ def one_version() -> Iterator[None]:
     if MODULES.has_changed():
         MODULES.forget()
     importlib.invalidate_caches()
-    _hook_in()
+    MODULES.hook_in()
     try:
         yield
     finally:
@@ -111,13 +129,8 @@ def _install(sources: dict[str, Source], files: dict[Path, str], folders: list[s
     for folder in folders:
         MODULES.add_folder(folder)
     if MODULES not in sys.meta_path:
-        _hook_in()
+        MODULES.hook_in()
     return MODULES
-
-
-def _hook_in() -> None:
-    sys.meta_path.insert(0, MODULES)
-    sys.path.append(_courier(MODULES))
 
 
 class _Courier(str):
