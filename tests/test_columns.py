@@ -55,6 +55,13 @@ def test_a_gold_answer_that_no_reply_could_match_is_refused_by_row(tmp_path, rew
         first_task(tmp_path / "t.jsonl", {"reward": reward})
 
 
+@pytest.mark.parametrize("cell", ["NaN", "n/a", "#DIV/0!"])
+def test_a_missing_number_in_a_table_is_refused_for_math(tmp_path, cell):
+    (tmp_path / "t.csv").write_text(f"prompt,answer\na,4\nb,{cell}\n")
+    with pytest.raises(UsageError, match=f't.csv, line 3: column "answer" holds {cell}'):
+        first_task(tmp_path / "t.csv", {"reward": "math"})
+
+
 def test_a_reward_of_the_users_takes_any_gold_answer():
     rows = [ROW | {"answer": {"target": ["4"]}}]
     assert reward_of(rows, lambda completion, answer: completion in answer["target"]) == 1

@@ -32,7 +32,7 @@ WORKING = "First, 2 + 2 = 4, and $x^2 = 9$ gives 3 more.\n"
 # The gold answer; then "==" and other right spellings; then "!=" and near misses. Bars part the spellings.
 CASES = r"""
 204 == 204.0 | x = 204 | 204 \text{ ways} | 2 \cdot 102 != 205 | -204 | 2040 | 204.5 | 204x | 204! | 204^2 | 2 04
-025 == 25 | 5^2 != 250 | 25 or 26 | 24, 25 | 25 \text{ or more} | 25\pi | 25i | 25 million | 25 squared
+025 == 25 | ２５ | 5^2 != 250 | 25 or 26 | 24, 25 | 25 \text{ or more} | 25\pi | 25i | 25 million | 25 squared
 6 == 2(3) | six | 3! | \binom{4}{2} != 2(4) | 2 3 | 2 4 | \pm 6 | x > 6 | 6 to 7 | 3\sqrt{9} | not 6
 -50 == −50 | - 50 | negative 50 != 50 | -5
 0 == 0.0 | -0 != 10^{-20} | 0.0000001 | \emptyset

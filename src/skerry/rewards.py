@@ -21,7 +21,7 @@ def math(completion: str, answer: Any, *, unfinished_thinking: bool = False) -> 
     `unfinished_thinking` says that the prompt opened the thinking and the completion never closed it.
     """
     try:
-        options = [_as_answer(gold) for gold in golds.options(answer)]
+        options = [_as_answer(gold) for gold in golds.math_options(answer)]
     except golds.UnusableGold:
         return None
     given = None if unfinished_thinking else _innermost_answer(completion)

@@ -1,12 +1,15 @@
 """The gold answers that the built-in rewards can compare a reply with."""
 
 import datetime
+import re
 import uuid
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 Gold = str | bool | Decimal
+# How pandas and spreadsheets write a number that is missing.
+NO_NUMBER = re.compile(r"nan|<NA>|#?n/a|#(?:DIV/0|VALUE|REF|NUM|NULL)!|#NAME\?", re.IGNORECASE)
 
 
 class UnusableGold(ValueError):
@@ -22,6 +25,14 @@ def options(answer: Any) -> list[Gold]:
     if not answer:
         raise UnusableGold("is an empty list")
     return [_gold(option) for option in answer]
+
+
+def math_options(answer: Any) -> list[Gold]:
+    """As `options`, where text that stands for a missing number is no answer either. In a CSV file, NaN is text."""
+    found = options(answer)
+    if missing := next((gold for gold in found if isinstance(gold, str) and NO_NUMBER.fullmatch(gold)), None):
+        raise UnusableGold(f"holds {missing}")
+    return found
 
 
 def _gold(value: Any) -> Gold:

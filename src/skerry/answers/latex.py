@@ -30,6 +30,7 @@ SYMBOLS = str.maketrans(
         "¼": r"\frac{1}{4}",
         "¾": r"\frac{3}{4}",
         "~": " ",
+        **{chr(ord(narrow) + 0xFEE0): narrow for narrow in "0123456789.,+-=()%"},  # their full-width forms
     }
 )
 FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sin|cos|tan|cot|csc|log|ln|exp"

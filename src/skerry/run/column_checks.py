@@ -11,7 +11,7 @@ from skerry.config_data import DataConfig
 from skerry.data.rows import Row
 from skerry.runtime.functions import Signature
 
-COMPARE_WITH_GOLDS = (rewards.math, rewards.exact)
+GOLD_READERS = ((rewards.math, golds.math_options), (rewards.exact, golds.options))
 
 
 class ColumnChecks:
@@ -20,9 +20,12 @@ class ColumnChecks:
     def __init__(self, agent: AgentConfig, data: DataConfig) -> None:
         parts = RewardParts(agent).values()
         self._answer = data.answer
-        self._compares = [
-            part.signature.label for part in parts if part.function in COMPARE_WITH_GOLDS and "answer" in part.columns
-        ]
+        self._gold_readers = {
+            part.signature.label: read
+            for part in parts
+            for reward, read in GOLD_READERS
+            if part.function is reward and "answer" in part.columns
+        }
         takers = {name: part.signature.label for part in parts for name in part.hides}
         takers |= dict(_hidden_from_agent(agent))
         # The user has said what these columns are for, and gets them as `prompt` and `answer`.
@@ -36,14 +39,14 @@ class ColumnChecks:
                     f'{taker} takes "{name}", which is both a column and an argument that Skerry gives. '
                     f'Set data.rename = {{ {name} = "row_{name}" }}, and take "row_{name}" if you mean the column.'
                 )
-        try:
-            if self._compares:
-                golds.options(row[self._answer])
-        except golds.UnusableGold as error:
-            return (
-                f'column "{self._answer}" {error}, which {self._compares[0]} can match with no reply. '
-                f"Give text, a number or a list of those.{self._nested_advice(row[self._answer])}"
-            )
+        for reward, read in self._gold_readers.items():
+            try:
+                read(row[self._answer])
+            except golds.UnusableGold as error:
+                return (
+                    f'column "{self._answer}" {error}, so {reward} could pay no reply. '
+                    f"Give text, a number or a list of those.{self._nested_advice(row[self._answer])}"
+                )
         return None
 
     def _nested_advice(self, gold: object) -> str:
