@@ -92,7 +92,9 @@ def test_r3_workers_that_loop_or_die_are_replaced():
             pass
         return os._exit(3) if completion == "die" else os.getpid()
 
-    *stuck, died, good = scored(["loop", "loop", "loop", "die", "good"], reward=judge, workers=2, timeout=2)
+    *stuck, died, good = scored(
+        ["loop", "loop", "loop", "die", "good"], reward=judge, workers=2, timeout=2, on_timeout="drop"
+    )
     assert [episode.drop_reason for episode in stuck] == ["timeout"] * 3
     assert (died.drop_reason, "exited with code 3" in died.error) == ("reward_error", True)
     assert good.reward != os.getpid()
