@@ -6,6 +6,7 @@ This runs in the process of the user's code, so that a huge result is cut before
 import functools
 import json
 import os
+import re
 from typing import Any
 
 from skerry.agents.messages import IMAGE_TYPES, is_chat
@@ -13,6 +14,7 @@ from skerry.agents.sizes import Capacity, excerpt
 
 TOOL_CHARACTERS_PER_TOKEN = 32  # generous: the exact cut comes later, where the tokenizer is
 NARROW_FLOATS = ("float32", "float16")
+SURROGATE = re.compile("[\ud800-\udfff]")  # a tokenizer refuses these
 
 
 def from_environment(observation: Any, capacity: Capacity) -> Any:
@@ -60,8 +62,8 @@ def _as_text(value: Any, characters: int, numbers: int) -> str:
             text = str(value)
     else:
         text = str(_plain(value, numbers))
-    # A tokenizer refuses half of a surrogate pair.
-    return excerpt(text, characters, numbers).encode(errors="replace").decode()
+    text = excerpt(text, characters, numbers)
+    return text if text.isascii() else SURROGATE.sub("?", text)
 
 
 def _is_array(value: Any) -> bool:

@@ -21,6 +21,7 @@ DIGEST_MARK = "\U000f5e77"  # a private-use character: in rendered text, it and 
 PROBE = "probe_0f3a"
 CHEAP_CHARACTERS = 2**17  # this much is tokenized without asking whether it can fit
 CHUNK_CHARACTERS = 2**15
+MOST_CHARACTERS_PER_TOKEN = 128  # on average over a context, so that one freak token does not let everything through
 SURE_SHARE = 0.75  # of the tokens counted in chunks. A chunk's border splits a token, which the whole text has as one
 
 
@@ -129,7 +130,7 @@ class Renderer:
         return SURE_SHARE * counted > tokens
 
     def capacity(self, tokens: int) -> Capacity:
-        return Capacity(tokens, self._longest_token)
+        return Capacity(tokens, min(self._longest_token, MOST_CHARACTERS_PER_TOKEN))
 
     def decode(self, ids: list[int], special: bool = False) -> str:
         """An embedding may have spare rows, whose ids have no text."""

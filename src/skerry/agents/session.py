@@ -11,7 +11,7 @@ from skerry import images
 from skerry.agents.clock import OwnClock
 from skerry.agents.messages import digests_in, normalise
 from skerry.agents.rendering import Renderer, Tools
-from skerry.agents.sizes import Capacity, HugePrompt, is_large, to_store
+from skerry.agents.sizes import Capacity, HugePrompt, count_characters, is_large, to_store
 from skerry.agents.tool_calls import CallParser, Malformed
 from skerry.agents.transcript import Said, Transcript
 from skerry.engines.protocol import Engine, Request, Sampling
@@ -119,8 +119,8 @@ class Session:
 
     def encode(self, messages: list[Message], tools: Tools = ()) -> tuple[str, list[int]]:
         """The prompt as text and as ids. One that is far beyond the context raises `HugePrompt`."""
-        if is_large(messages, tools) and (overflow := self.sampler.capacity.overflow(messages, tools)):
-            raise overflow
+        if is_large(messages, tools):
+            self._refuse_if_huge(messages, tools)
         prompt = self.sampler.renderer.render(messages, tools)
         return prompt, self._transcript.encode(prompt, tools, self.episode.images)
 
@@ -159,6 +159,16 @@ class Session:
             shown = {digest for messages in (episode.messages, *episode.branches) for digest in digests_in(messages)}
             shown |= {images.locate(token)[0] for turn in episode.turns for token in turn.context if token < 0}
             episode.images = {digest: content for digest, content in episode.images.items() if digest in shown}
+
+    def _refuse_if_huge(self, messages: list[Message], tools: Tools) -> None:
+        """Raise `HugePrompt` for a chat that cannot fit, before a template makes several copies of it."""
+        capacity = self.sampler.capacity
+        if overflow := capacity.overflow(messages, tools):
+            raise overflow
+        for message in messages:
+            is_shown_whole = message["role"] != "assistant" and isinstance(message["content"], str)
+            if is_shown_whole and self.sampler.renderer.exceeds(message["content"], capacity.tokens):
+                raise capacity.refusal(count_characters([messages, tools]))
 
     def _goes_on(self, reply: Reply) -> bool:
         earlier = self.episode.turns[-1].context
