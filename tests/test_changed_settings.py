@@ -141,6 +141,31 @@ def test_a_harmless_change_resumes_holds_from_the_next_step_and_is_recorded(
     assert max(column(run, "train/train_rollout_logprob_abs_diff") or [0]) < 1e-4
 
 
+async def near_the_answer(completion, answer):
+    return answer + await low_share(completion)
+
+
+def test_answers_may_be_corrected_and_columns_renamed_but_rows_may_not_move(project, train_until):
+    project = changed(project, steps=4, agent={"reward": near_the_answer}, rollout={"max_staleness": 2})
+    rows = [{"prompt": f"Task {index}", "answer": index, "note": ""} for index in range(8)]
+    run = train_until(1, project, data={"train": rows})
+    with pytest.raises(skerry.UsageError, match=r"data\.train has changed"):
+        train(project, data={"train": rows[::-1]})
+    corrected = [row | {"answer": row["answer"] + 100} for row in rows]
+    train(project, data={"train": corrected, "rename": {"note": "remark"}})
+    assert min(episode["reward"] for episode in trained(run, since=2)) >= 100
+    assert sorted(answer % 100 for answer in trained_answers(run)) == list(range(8))
+
+
+def test_a_prompt_that_would_change_the_held_out_rows_is_refused(project):
+    rows = [{"prompt": f"Task {index}", "topic": f"Topic {index % 2}"} for index in range(8)]
+    project = changed(project, data={"train": rows, "holdout": 0.25})
+    train(project, steps=1)
+    with pytest.raises(skerry.UsageError, match="held-out rows has changed"):
+        train(project, data={"prompt": "topic"})
+    assert column(train(project, data={"template": "Do: {{ prompt }}"}), "step") == [0, 1, 2]
+
+
 async def asks_a_server(completion, api_key, k, server, scale):
     if len(completion) % 4 == 0:
         raise PermissionError(f"Incorrect API key {api_key}, or {k}, at {server}")

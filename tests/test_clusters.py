@@ -140,6 +140,6 @@ def test_two_torchrun_nodes_train_as_one_process_does_and_survive_a_kill(project
             errors = job.communicate(timeout=200)[1]
             assert job.returncode == 0, errors
     run = Path(project["output"])
-    assert (run / "checkpoints/step-000004/__1_0.distcp").exists()
+    assert (run / "checkpoints/step-000004/trainer-00001-00000.safetensors").exists()
     assert column(run, "train/grad_norm") == pytest.approx(column(alone, "train/grad_norm"), rel=1e-3)
     torch.testing.assert_close(*(tiny.plain(each / "model").state_dict() for each in (run, alone)), rtol=0, atol=1e-5)

@@ -52,7 +52,7 @@ def test_no_source_of_a_mix_trains_a_prompt_that_another_holds_out(sources):
     assert all(map(len, inputs.eval_sets.values()))
 
 
-@pytest.mark.parametrize(("prompts", "options"), [(range(20), {}), ([0, 1, 2, 3] * 5, {"holdout_by_row": True})])
+@pytest.mark.parametrize(("prompts", "options"), [(range(20), {}), ([0, 1, 2, 3] * 5, {"began_in_format_1": True})])
 def test_distinct_prompts_and_earlier_runs_keep_the_split_by_row(prompts, options):
     order = np.random.RandomState(0).permutation(20).tolist()
     assert sides(split(rows_of(prompts), **options), lambda task: task.answer) == [sorted(order[5:]), order[:5]]

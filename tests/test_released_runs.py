@@ -8,7 +8,8 @@ import pytest
 from whole_runs import column, trained_answers, weights
 
 import skerry
-from skerry import cli
+from skerry import cli, config_file
+from skerry.run.inputs import Inputs
 
 DATA = Path(__file__).with_name("data") / "format-1"
 PRINTED = json.loads((DATA / "printed.json").read_text())
@@ -53,6 +54,23 @@ def test_a_finished_pool_balances(tmp_path):
     assert cli.main(["dashboard", str(DATA / "project/pool"), "--export", str(tmp_path / "page.html")]) == 0
 
 
+def test_a_finished_syncer_is_left_alone_unless_its_settings_differ(released, monkeypatch, capsys):
+    monkeypatch.setenv("SKERRY_TOKEN", "0123456789abcdef")
+    command = ["syncer", str(released / "pool.toml"), f"--output={released / 'pool/syncer'}"]
+    shutil.copy(released / "pool.toml", released / "pool/syncer/config.toml")  # the data has only its event log
+    assert cli.main(command) == 0
+    assert cli.main([*command, "--optimizer.lr=0.5"]) == 2
+    assert "optimizer.lr" in capsys.readouterr().err
+
+
+def test_a_gold_answer_that_a_new_run_refuses_costs_a_released_run_only_its_task(project):
+    rows = [{"prompt": "a", "answer": 1.0}, {"prompt": "b", "answer": float("nan")}]
+    config = config_file.load(project | {"data": {"train": rows}, "agent": {"reward": "exact"}})
+    (tasks,) = Inputs(config, training=True, began_in_format_1=True).train_sets
+    assert tasks.task(0, 0).problem is None
+    assert "row 2" in tasks.task(1, 1).problem
+
+
 def test_an_asynchronous_run_resumes_and_trains_each_task_once(released):
     run = go_on(released, "asynchronous")
     assert sorted(trained_answers(run)) == list(range(15))
@@ -84,6 +102,7 @@ def test_a_supervised_run_can_be_extended(released):
 
 def test_a_run_keeps_the_rows_that_it_held_out(released):
     held_out = {episode["task"]["answer"] for episode in PRINTED["holdout"]["evaluated"]}
+    go_on(released, "holdout", "--steps=3")
     run = go_on(released, "holdout", "--steps=4")
     assert sorted(trained_answers(run)) == sorted(set(range(16)) - held_out)
     assert {episode["task"]["answer"] for episode in skerry.episodes(run, eval=True)} == held_out

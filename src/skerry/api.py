@@ -14,7 +14,7 @@ from skerry.rollout.replay import Recording
 from skerry.rollout.scheduler import Plan
 from skerry.run import inputs as checked
 from skerry.run.changes import refuse_placeholders
-from skerry.run.folder import RunFolder, splits_by_row
+from skerry.run.folder import RunFolder, began_in_format_1
 from skerry.run.ownership import locked
 from skerry.run.start import Start
 from skerry.run.tutor import Tutor
@@ -45,8 +45,8 @@ def train(config: Settings) -> Path:
         link.check(config.islands)
     if folder := _follow(config):
         return folder
-    by_row = splits_by_row(config)
-    return _run(config, checked.recording(config) or checked.Inputs(config, True, by_row), by_row)
+    is_older = began_in_format_1(config)
+    return _run(config, checked.recording(config) or checked.Inputs(config, True, is_older), is_older)
 
 
 def sft(config: Settings) -> Path:
@@ -56,8 +56,8 @@ def sft(config: Settings) -> Path:
         raise UsageError("islands.syncer is for `skerry train`.")
     if folder := _follow(config):
         return folder
-    by_row = splits_by_row(config)
-    return _run(config, Tutor(config, by_row), by_row)
+    is_older = began_in_format_1(config)
+    return _run(config, Tutor(config, is_older), is_older)
 
 
 def syncer(config: Settings) -> Path:
@@ -97,14 +97,14 @@ def _follow(config: Config) -> Path | None:
     return Path(config.output or "")
 
 
-def _run(config: Config, inputs: checked.Inputs | Tutor | Recording, holdout_by_row: bool) -> Path:
+def _run(config: Config, inputs: checked.Inputs | Tutor | Recording, is_older: bool) -> Path:
     if isinstance(inputs, Recording):
         plan, steps = None, min(config.steps or inputs.steps, inputs.steps)
     else:
         plan, steps = checked.plan(config, inputs.train_sets)
     halt = Halt()
     with system_errors(), locked(config.output) as ownership, _console(halt, live=not config.debug) as console:
-        folder = RunFolder(ownership, Start(config, inputs, holdout_by_row), plan, steps)
+        folder = RunFolder(ownership, Start(config, inputs, is_older), plan, steps)
         if folder.is_finished:
             console.say(f"{folder.path} is finished. Raise steps or epochs to extend it, or set another output.")
             team.dismiss(config.trainer)

@@ -23,7 +23,7 @@ class TaskSet:
     """One source's tasks. They are checked at once; of very many, a sample is, and the rest as they are drawn.
 
     `needed` maps the arguments that must come from columns to who needs them. `source` may be a count of blank rows.
-    `check` says what else is wrong with a row, if anything is.
+    `check` says what else is wrong with a row, if anything is. With `checks_late`, that only drops it when it is drawn.
     """
 
     structured: tuple[str, ...] = ("tools",)  # columns that may be JSON text, besides the prompt
@@ -36,22 +36,31 @@ class TaskSet:
         needed: Mapping[str, str],
         needs_prompt: bool = True,
         cast: int = 0,
-        check: Callable[[Row], str | None] = lambda row: None,
+        check: Callable[[Row], str | None] | None = None,
+        checks_late: bool = False,
     ) -> None:
-        self._check = check
+        self._check = None if checks_late else check
         self._config, self._needed, self._needs_prompt, self.cast = config, needed, needs_prompt, cast
         self._template = PromptTemplate(config.template) if config.template else None
         names = [config.answer, config.images or "images", *needed, *(self._template.names if self._template else ())]
         self._columns = Columns(names, (config.prompt, *self.structured), config.rename)
         self._rows = self._read(source, setting)
         self.weight, self.has_chats, self.has_images = getattr(source, "weight", None), config.system is not None, False
-        fingerprint = Fingerprint(len(self))
+        as_read = Fingerprint(len(self))
+        as_saved = Fingerprint(len(self))
+        unrenamed = Columns(names, (config.prompt, *self.structured), {})
         for index, saved in self._rows.scan():
-            row, prompt = self._checked(index, saved)
-            fingerprint.add(row)
+            as_saved.add({name: value for name, value in saved.items() if name != config.answer})
+            row, prompt = self._checked(index, dict(saved))
+            as_read.add(unrenamed.read(saved) if config.rename else row)
             self.has_chats |= self._is_chat(row)
             self.has_images |= bool(self._images(row)) or any(_image_parts(prompt))
-        self.fingerprint = str(fingerprint)
+        self._check = check
+        # Either shows that the tasks are the same: the first in any file format, the second under any settings for
+        # the columns, and with corrected answers.
+        self.fingerprint = str(as_read)
+        self.saved_fingerprint = str(as_saved)
+        self.held_out: str | None = None  # a digest of which rows it gave up
 
     def __len__(self) -> int:
         return self._rows.count
@@ -97,6 +106,7 @@ class TaskSet:
         held = copy.copy(self)
         held._rows = self._rows.only(indices)
         self._rows = self._rows.only(kept)
+        self.held_out = digest(sorted(map(int, indices))).hex()
         return held
 
     def _keys(self, identity: Callable[[Row, Prompt], Any]) -> holdout.Keys:
@@ -178,7 +188,7 @@ class TaskSet:
                 match = nearest(name, [*row, "completion", "messages", "truncated"])
                 advice = f'Did you mean "{match}"?' if match else "Add the column, or give it in agent.args."
                 return f'{user} takes "{name}", but there is no such column (found: {", ".join(row)}). {advice}'
-        return self._check(row)
+        return self._check(row) if self._check else None
 
 
 def _trimmed(content: Any) -> Any:

@@ -92,9 +92,9 @@ class Ledger:
                     self.draws.add([position], attempt)
         # A lost group's task is drawn again with the same seeds, so only the id tells the two apart.
         self._suffix = f"-r{1 + sum(event['event'] == 'run_resumed' for event in history)}"
-        for group in Books(history).pending:
-            if group not in self.open:
-                self._tape.write("group_dropped", group=group, reason="interrupted")
+        for name in Books(history).pending:
+            if name not in self.open:
+                self._tape.write("group_dropped", group=name, reason="interrupted")
 
     def _close(self, group: Group) -> None:
         del self.open[group.id]

@@ -20,7 +20,8 @@ Changes = dict[str, list[Any]]  # each key's value before and now
 CODE = "the code of the agent or its rewards"
 TEMPLATE = "the content of chat_template"
 EVAL_TASKS = "the content of data.eval"
-CONTENTS = (CODE, TEMPLATE, EVAL_TASKS)
+TRAIN_TASKS = "the content of data.train"
+CONTENTS = (CODE, TEMPLATE, EVAL_TASKS, TRAIN_TASKS)
 
 
 class Effect(enum.Enum):
@@ -46,7 +47,7 @@ EFFECTS = {
     ),
     Effect.REPORT: ("eval.*", "data.eval.*", EVAL_TASKS, "export_precision"),
     Effect.GROUP: (
-        *("rollout.group_size", "rollout.min_group_size", "rollout.dynamic_sampling"),
+        *("rollout.group_size", "rollout.min_group_size", "rollout.dynamic_sampling", TRAIN_TASKS),
         *("algorithm.length_penalty", "algorithm.overlong_*"),
     ),
     Effect.UPDATE: (

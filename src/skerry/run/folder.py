@@ -80,8 +80,8 @@ class RunFolder:
             "fixed": self.start.fixed | self._fixed_by_files,
             "settings": self.start.settings,
         }
-        if self.start.holdout_by_row:
-            facts["holdout_by_row"] = True
+        if self.start.began_in_format_1:
+            facts["began_in_format_1"] = True
         with ExitStack() as stack:
             events = stack.enter_context(tape.Tape(self.path, console))
             self.ownership.hold(tape.TAPE_FILE)
@@ -217,12 +217,11 @@ def write_settings(folder: Path, config: Config) -> None:
     write_atomically(folder / "config.toml", tomli_w.dumps(credentials.withhold(config_file.plain(config))))
 
 
-def splits_by_row(config: Config) -> bool:
-    """Whether the run goes on with a held-out share that format 1 drew, without regard to equal prompts."""
-    if not (config.data.holdout and config.output and tape.is_run(config.output)):
+def began_in_format_1(config: Config) -> bool:
+    """Whether this start goes on from steps that were trained in format 1, which read the data in another way."""
+    folder = Path(config.output or "")
+    if not (config.output and tape.is_run(config.output) and tape.first_event(folder).get("format") == 1):
         return False
-    folder = Path(config.output)
-    history = tape.read(folder)
-    last_start = tape.last_start(history) if history else {}
+    last_start = tape.last_start(tape.read(folder))
     has_steps = bool(config.islands.syncer) or any(folder.glob("checkpoints/step-*"))
-    return has_steps and (last_start.get("format") == 1 or last_start.get("holdout_by_row", False))
+    return has_steps and (last_start.get("format") == 1 or last_start.get("began_in_format_1", False))

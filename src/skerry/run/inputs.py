@@ -22,11 +22,13 @@ from skerry.run.column_checks import ColumnChecks
 class Inputs:
     """The agents, rewards and tasks. A replay has none of them.
 
-    `holdout_by_row` is for resuming a run of format 1, whose held-out rows were drawn without regard to their prompts.
+    A run that `began_in_format_1` keeps its data: its held-out rows, which were drawn without regard to their prompts,
+    and rows that a new run would refuse, which are dropped when they are drawn.
     """
 
-    def __init__(self, config: Config, training: bool, holdout_by_row: bool = False) -> None:
+    def __init__(self, config: Config, training: bool, began_in_format_1: bool = False) -> None:
         check_model_folder(config.model)
+        self._began_in_format_1 = began_in_format_1
         self._config, data = config, config.data
         self.casts: list[Cast] = []
         self._sections: list[AgentConfig] = []
@@ -47,7 +49,7 @@ class Inputs:
             raise UsageError("data.eval needs agent.reward, to score the model by.")
         self.train_sets = [self._tasks(source, "data.train") for source in train if training or data.holdout]
         self.eval_sets = {name: self._tasks(source, "data.eval") for name, source in evals.items()}
-        self.eval_sets |= held_out(self.train_sets, data.holdout, holdout_by_row)
+        self.eval_sets |= held_out(self.train_sets, data.holdout, holdout_by_row=began_in_format_1)
         self.has_images = any(tasks.has_images for tasks in [*self.train_sets, *self.eval_sets.values()])
 
     def _tasks(self, source: Source | int, setting: str) -> TaskSet:
@@ -59,7 +61,9 @@ class Inputs:
         index = self._sections.index(section)
         cast = self.casts[index]
         check = ColumnChecks(section, config.data).problem
-        return TaskSet(source, config.data, setting, cast.columns, cast.agent.needs_prompt, index, check)
+        return TaskSet(
+            source, config.data, setting, cast.columns, cast.agent.needs_prompt, index, check, self._began_in_format_1
+        )
 
 
 def held_out(sets: Sequence[Any], share: float, holdout_by_row: bool = False) -> dict[str, Any]:

@@ -22,22 +22,24 @@ from skerry.telemetry import tape
 
 Fixed = dict[str, Any]
 
+HELD_OUT = "the choice of held-out rows"
+SAVED_ROWS = "data.train as saved"
 ORDER = "It decides which task comes at each place in the run, so some would be trained twice and others never."
 WEIGHTS = "The run's checkpoints hold weights that were trained with the earlier one."
 REASONS = {
     **dict.fromkeys(("data.train", "data.shuffle", "data.holdout", "seed", "replay"), ORDER),
     "command": "A run's steps are all of one kind.",
     "islands.name": "The pool knows this run's steps by its name.",
-    "the held-out rows": "Some that were held out would be trained, or the other way round.",
+    HELD_OUT: "Some that were held out would be trained, or the other way round.",
 }
 
 
 class Start:
     """What a start of `skerry train` or `skerry sft` was given, in the forms that a resume compares."""
 
-    def __init__(self, config: Config, inputs: Inputs | Tutor | Recording, holdout_by_row: bool) -> None:
+    def __init__(self, config: Config, inputs: Inputs | Tutor | Recording, began_in_format_1: bool) -> None:
         self.config = config
-        self.holdout_by_row = holdout_by_row
+        self.began_in_format_1 = began_in_format_1
         self._inputs = inputs
         self.train_sets = [] if isinstance(inputs, Recording) else inputs.train_sets
         eval_sets = {} if isinstance(inputs, Recording) else inputs.eval_sets
@@ -45,6 +47,7 @@ class Start:
         self.settings = changes.flatten(config_file.plain(config)) | {
             changes.CODE: digest_of([cast.code_digest for cast in inputs.casts] if isinstance(inputs, Inputs) else []),
             changes.TEMPLATE: template_digest(config),
+            changes.TRAIN_TASKS: digest_of(self.data),
             changes.EVAL_TASKS: digest_of(self._eval_contents),
         }
 
@@ -60,6 +63,10 @@ class Start:
             "data.train": digest_of(self.data),
             "data.holdout": config.data.holdout,
         }
+        if tasks := [tasks for tasks in self.train_sets if isinstance(tasks, TaskSet)]:
+            fixed[HELD_OUT] = digest_of([each.held_out for each in tasks])
+        if tasks and len(tasks) == len(self.train_sets):
+            fixed[SAVED_ROWS] = digest_of([[each.saved_fingerprint, each.weight] for each in tasks])
         if config.data.train:
             fixed["data.shuffle"] = config.data.shuffle
         if config.data.train and config.data.shuffle:
@@ -117,7 +124,10 @@ def template_digest(config: Config) -> str | None:
 
 
 def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
+    has_same_rows = SAVED_ROWS in now and before.get(SAVED_ROWS) == now[SAVED_ROWS]
     for key, value in now.items():
+        if key == SAVED_ROWS or (key == "data.train" and has_same_rows):  # one of the two digests is enough
+            continue
         if key in before and before[key] != value:
             was = "" if str(before[key]).startswith("sha256:") else f" (it was {json.dumps(before[key])})"
             raise UsageError(

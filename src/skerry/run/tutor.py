@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Tutor:
     """Making one reads and checks the data. `prepare` gives it the tokenizer."""
 
-    def __init__(self, config: Config, holdout_by_row: bool = False) -> None:
+    def __init__(self, config: Config, began_in_format_1: bool = False) -> None:
         check_model_folder(config.model)
         if config.replay:
             raise UsageError("replay is for `skerry train`. To learn from a run's episodes, set data.train to it.")
@@ -30,7 +30,7 @@ class Tutor:
         self._config, self._sets = config, list[ExampleSet | BestEpisodes]()
         self.train_sets = [self._add(source, "data.train") for source in config.data.train]
         self.eval_sets = {name: self._add(source, "data.eval") for name, source in config.data.eval.items()}
-        self.eval_sets |= held_out(self.train_sets, config.data.holdout, holdout_by_row)
+        self.eval_sets |= held_out(self.train_sets, config.data.holdout, holdout_by_row=began_in_format_1)
         self.has_images = any(examples.has_images for examples in self._sets)
 
     def prepare(self, files: "ModelFiles") -> None:
