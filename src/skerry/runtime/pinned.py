@@ -9,6 +9,7 @@ import importlib.util
 import itertools
 import linecache
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -44,6 +45,8 @@ class PinnedModules:
         self.folders: list[str] = []  # of those files
         self._added: set[str] = set()  # to sys.path
         self._first_path: set[str] = set()
+        self._holders = 0
+        self._lock = threading.Lock()  # a program may train on several threads
         self.is_copy = False  # whether another process has chosen the sources
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -58,10 +61,27 @@ class PinnedModules:
             name, source.path, loader=_Loader(name, source), submodule_search_locations=source.package_folders
         )
 
-    def hook_in(self) -> None:
-        self._first_path = set(sys.path)
-        sys.meta_path.insert(0, self)
-        sys.path.append(_courier(self))
+    def hold(self) -> None:
+        """Install the hook, unless another holder has. The first one drops sources that are out of date."""
+        with self._lock:
+            self._holders += 1
+            if self._holders == 1:
+                if not self.is_copy and self._has_changed():
+                    self._forget()
+                importlib.invalidate_caches()
+                self._first_path = set(sys.path)
+                sys.meta_path.insert(0, self)
+                sys.path.append(_courier(self))
+
+    def release(self) -> None:
+        """After the last holder, imports in the user's program read the disk again."""
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                sys.meta_path.remove(self)
+                sys.path[:] = [entry for entry in sys.path if not isinstance(entry, _Courier)]
+                for source in self.sources.values():
+                    linecache.cache.pop(str(source.path), None)
 
     def add_folder(self, folder: str) -> None:
         """Put a folder on `sys.path`: last, or a file called math.py would hide a library."""
@@ -71,11 +91,11 @@ class PinnedModules:
         if folder not in self.folders:
             self.folders.append(folder)
 
-    def has_changed(self) -> bool:
+    def _has_changed(self) -> bool:
         """Whether a file was edited, moved or deleted since it was read."""
         return any(source.has_changed() for source in self.sources.values()) or not all(map(Path.is_file, self.files))
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         for name in self.sources:
             if is_pinned(sys.modules.get(name)):
                 del sys.modules[name]
@@ -102,20 +122,11 @@ MODULES = PinnedModules()
 @contextlib.contextmanager
 def one_version() -> Iterator[None]:
     """Within this, each of the user's files is read once. The outermost entry takes up edits, as a notebook needs."""
-    if MODULES in sys.meta_path:
-        yield
-        return
-    if MODULES.has_changed():
-        MODULES.forget()
-    importlib.invalidate_caches()
-    MODULES.hook_in()
+    MODULES.hold()
     try:
         yield
     finally:
-        sys.meta_path.remove(MODULES)
-        sys.path[:] = [entry for entry in sys.path if not isinstance(entry, _Courier)]
-        for source in MODULES.sources.values():
-            linecache.cache.pop(str(source.path), None)
+        MODULES.release()
 
 
 def is_pinned(module: ModuleType | None) -> bool:
@@ -128,8 +139,7 @@ def _install(sources: dict[str, Source], files: dict[Path, str], folders: list[s
     MODULES.is_copy = True
     for folder in folders:
         MODULES.add_folder(folder)
-    if MODULES not in sys.meta_path:
-        MODULES.hook_in()
+    MODULES.hold()  # for the life of the process
     return MODULES
 
 
