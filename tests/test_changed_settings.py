@@ -317,3 +317,31 @@ def test_a_reply_may_have_1024_tokens_by_default_within_the_context(project, tmp
     run = train(project, output=str(tmp_path / "short"), rollout={"max_context_tokens": 300})
     longest = max(len(t["context"] + t["ids"]) for e in skerry.episodes(run, tokens=True) for t in e["turns"])
     assert longest == 300
+
+
+def test_a_tool_that_quotes_its_key_shows_it_to_neither_the_model_nor_the_store():
+    from skerry.agents.tools import Tool
+
+    def search(query: str, api_key: str, folder: str):
+        raise PermissionError(f"{api_key} may not read {folder}")
+
+    shown = Tool(search, {"api_key": KEY, "folder": "documents/public"}).use({"query": "?"})
+    assert shown == "Error: PermissionError: <the argument api_key> may not read documents/public"
+
+
+async def never_answers(completion):
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("command", [skerry.check, skerry.evaluate])
+def test_check_and_eval_fail_if_every_reward_times_out(project, command):
+    agent = {"reward": never_answers, "timeout": 0.2}
+    data = {"eval": project["data"]["train"]}
+    with pytest.raises(skerry.RunError, match=r"ran past agent\.timeout"):
+        command(changed(project, agent=agent, data=data, eval={"max_tasks": 1}, debug=False))
+
+
+def test_the_overlong_penalty_leads_up_to_the_end_of_the_models_context(project, tmp_path):
+    model = tiny.save(tmp_path / "short", max_position_embeddings=40)
+    run = train(project, steps=1, model=model, rollout={"max_new_tokens": 1024}, algorithm={"overlong_tokens": 4})
+    assert {e["parts"]["length_penalty"] for e in skerry.episodes(run) if e["truncated"]} == {-1}

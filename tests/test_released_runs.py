@@ -9,6 +9,7 @@ from whole_runs import column, trained_answers, weights
 
 import skerry
 from skerry import cli, config_file
+from skerry.run.folder import write_settings
 from skerry.run.inputs import Inputs
 
 DATA = Path(__file__).with_name("data") / "format-1"
@@ -57,7 +58,7 @@ def test_a_finished_pool_balances(tmp_path):
 def test_a_finished_syncer_is_left_alone_unless_its_settings_differ(released, monkeypatch, capsys):
     monkeypatch.setenv("SKERRY_TOKEN", "0123456789abcdef")
     command = ["syncer", str(released / "pool.toml"), f"--output={released / 'pool/syncer'}"]
-    shutil.copy(released / "pool.toml", released / "pool/syncer/config.toml")  # the data has only its event log
+    write_settings(released / "pool/syncer", config_file.load(released / "pool.toml"))  # the data has only the log
     assert cli.main(command) == 0
     assert cli.main([*command, "--optimizer.lr=0.5"]) == 2
     assert "optimizer.lr" in capsys.readouterr().err

@@ -145,7 +145,7 @@ class Config(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of matrix products; "auto" is bf16 where the hardware has it. Weights and optimizer state are always fp32."""
     export_precision: Literal["fp32", "bf16"] = "fp32"
-    """Of model/. Rounding to bf16 erases most small updates."""
+    """Of model/. Rounding to bf16 erases most small updates of full training. A merged adapter keeps its effect."""
     chat_template: Location | None = None
     """A Jinja file to use in place of the model's own template."""
     chat_template_kwargs: dict[str, Any] = {}

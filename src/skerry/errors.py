@@ -72,7 +72,7 @@ class ContextOverflow(Refusal):
     def __str__(self) -> str:
         return (
             f"A prompt has {self.tokens} tokens, which leaves no room for a reply within the limit of {self.limit} "
-            "(rollout.max_context_tokens, engine.cache_tokens or the model's own)."
+            "(rollout.max_context_tokens, or the model's own)."
         )
 
 

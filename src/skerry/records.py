@@ -96,6 +96,11 @@ class Episode:
         return self.limited or (bool(self.turns) and self.turns[-1].finish == "length")
 
     @property
+    def has_timed_out_unscored(self) -> bool:
+        """If every episode has, the likely cause is a service that is down and not the model."""
+        return self.failure == "timeout" and self.spoiled
+
+    @property
     def completion(self) -> str:
         """The last thing that the model said."""
         return next((message["content"] for message in reversed(self.messages) if message["role"] == "assistant"), "")

@@ -14,6 +14,7 @@ from skerry.agents.sizes import to_store
 from skerry.config_agent import AgentConfig
 from skerry.errors import ContextOverflow, ImageCut, LimitReached, MediaUnresolved, SkerryError
 from skerry.records import Episode, EpisodeDrop, Group, Task, derive_seed
+from skerry.runtime import credentials
 from skerry.runtime.functions import reraise_if_stopping, user_traceback
 from skerry.runtime.hosts import Host, WorkerDied, WorkerError
 
@@ -47,9 +48,18 @@ class Player:
             await asyncio.gather(*episodes, return_exceptions=True)
             raise
         await self.rewards.score_group(group.task, group.episodes)
+        for episode in group.episodes:
+            self._scrub_errors(episode)
         if all(episode.drop_reason == "prompt_too_long" for episode in group.episodes):
             task = group.task
             group.task = dataclasses.replace(task, row=to_store(task.row), prompt=to_store(task.prompt))
+
+    def _scrub_errors(self, episode: Episode) -> None:
+        """Errors are stored, and may quote a secret among the arguments."""
+        for args in (self.config.args, *(part.args for part in self.config.reward.values())):
+            episode.error = episode.error and credentials.scrub(episode.error, args)
+            if isinstance(episode.info.get("close_error"), str):
+                episode.info["close_error"] = credentials.scrub(episode.info["close_error"], args)
 
     async def _play_one(self, group: Group, index: int, seed: int) -> Episode:
         sampling_seed = derive_seed(self.seed, group.task.position, group.attempt, index)

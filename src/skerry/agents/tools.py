@@ -18,6 +18,7 @@ from skerry.agents.session import Session
 from skerry.config_agent import MAX_RESULT_TOKENS, AgentConfig
 from skerry.errors import UsageError, first_line
 from skerry.records import Task
+from skerry.runtime import credentials
 from skerry.runtime.functions import is_async, reraise_if_stopping, resolve
 from skerry.runtime.hosts import WorkerDied, WorkerError
 from skerry.runtime.workers import Workers
@@ -67,7 +68,7 @@ class Tool:
         try:
             return from_tool(self.function(*instance, **self._checked(arguments)), self._max_result_tokens)
         except (Exception, SystemExit) as error:
-            return _failure(error)
+            return _failure(error, self.args)
 
     async def use_async(self, arguments: dict[str, Any], *instance: Any) -> Any:
         if not self.is_async:
@@ -76,7 +77,7 @@ class Tool:
             return from_tool(await self.function(*instance, **self._checked(arguments)), self._max_result_tokens)
         except BaseException as error:
             reraise_if_stopping(error)
-            return _failure(error)
+            return _failure(error, self.args)
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         values = self._model.model_validate(arguments)
@@ -171,9 +172,10 @@ def _shortened(result: str | list[Any], renderer: Renderer, tokens: int) -> str 
     return [renderer.shorten(item, share) if isinstance(item, str) else item for item in result]
 
 
-def _failure(error: BaseException) -> str:
+def _failure(error: BaseException, args: Mapping[str, Any]) -> str:
     if isinstance(error, pydantic.ValidationError):
         cause = "; ".join(f"{'.'.join(map(str, wrong['loc']))}: {wrong['msg']}" for wrong in error.errors())
     else:
         cause = f"{type(error).__name__}: {error}"
+    cause = credentials.scrub(cause, args, only_credentials=True)  # the model reads it, and the run stores it
     return from_tool(f"Error: {cause:.{ERROR_CHARACTERS}}", ERROR_CHARACTERS)

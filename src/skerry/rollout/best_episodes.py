@@ -28,6 +28,7 @@ class BestEpisodes:
             if self._is_stored(event)
             for index, value in enumerate(event[name])
             if value is not None and not event["truncated"][index] and not event["drop_reason"][index]
+            if "spoiled" not in event or not event["spoiled"][index]  # format 1 has no such list
         ]
         self._places = [(offset, index) for value, offset, index in scored if value >= least]
         if not self._places:

@@ -23,12 +23,15 @@ async def evaluate(
     summaries: dict[int, dict[str, Any]] = {}
     errors: list[str] = []
     indices = iter(range(count))
+    is_any_scored = False
 
     async def work() -> None:
+        nonlocal is_any_scored
         for index in indices:
             group = Group(f"{name}.{index}", tasks.task(index, index), 0, version)
             await play(group)
             summaries[index] = keep(group)
+            is_any_scored |= any(e.reward is not None and not e.has_timed_out_unscored for e in group.episodes)
             status(f"evaluating {name}: {len(summaries)}/{count}")
             errors.extend(episode.error for episode in group.episodes if episode.error and not errors)
 
@@ -39,7 +42,7 @@ async def evaluate(
                 workers.create_task(work())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-    if all(reward is None for summary in summaries.values() for reward in summary["reward"]):
+    if not is_any_scored:
         cause = errors[0] if errors else "Every reward was None."
         raise RunError(f'No episode of the evaluation set "{name}" could be scored. The first failure:\n{cause}')
     notice = f'The first error in the evaluation set "{name}": {errors[0]}' if errors else None

@@ -142,5 +142,4 @@ def _health(episode: Episode) -> Health:
     """A timeout for which the user has named a reward is expected, and so no sign of sickness."""
     if episode.drop_reason not in NOT_ERRORS:
         return "error"
-    has_named_reward = episode.reward is not None and not episode.spoiled
-    return "timeout" if episode.failure == "timeout" and not has_named_reward else "well"
+    return "timeout" if episode.has_timed_out_unscored else "well"

@@ -62,7 +62,7 @@ class Actor:
 
         async def play(group: Group) -> None:
             await player(group)
-            penalise_length(group, self._config.algorithm, rollout)
+            penalise_length(group, self._config.algorithm, rollout, self.engine.capacity)
 
         return play
 

@@ -11,7 +11,7 @@ import torch
 from skerry.agents.messages import normalise, opening
 from skerry.config import Config
 from skerry.data.order import TaskOrder
-from skerry.errors import Refusal, RunError
+from skerry.errors import ContextOverflow, Refusal, RunError
 from skerry.records import Group, Task
 from skerry.run import memory
 from skerry.run.actor import Actor
@@ -38,10 +38,9 @@ async def check(config: Config, inputs: Inputs, files: ModelFiles, actor: Actor,
         say(textwrap.indent(_shortened(files.renderer.decode(contexts[0], special=True), SHOWN_CHARACTERS), "  "))
     _show_group(group, say)
     tasks = [order[position] for position in range(min(order.epoch_size, MEASURED_PROMPTS))]
-    lengths = (
-        [n for task in tasks if (n := _length(task, inputs, files))] or [len(context) for context in contexts] or [0]
-    )
     limit = actor.engine.capacity
+    measured = [length for task in tasks if (length := _length(task, inputs, files, limit))]
+    lengths = measured or [len(context) for context in contexts] or [0]
     say(f"\nThe lengths of {len(lengths)} prompts", "bold")
     say(
         f"  median {statistics.median(lengths):.0f} tokens, longest {max(lengths)}; the limit with the reply is {limit}"
@@ -52,6 +51,8 @@ async def check(config: Config, inputs: Inputs, files: ModelFiles, actor: Actor,
     if dropped or (cramped and rollout.max_new_tokens < limit):
         say(f"  {dropped} would be dropped, and {cramped} leave less than rollout.max_new_tokens.", "yellow")
     _show_memory(config, files, max(lengths), say)
+    if all(episode.has_timed_out_unscored for episode in group.episodes):
+        raise RunError(f"Every episode of the group timed out.\n{group.episodes[0].error}")
     if len(group.usable) < rollout.min_group_size:
         cause = next((episode.error for episode in group.episodes if episode.error), "Every reward was None.")
         raise RunError(f"{len(group.usable)} of the group's {len(group.episodes)} episodes could be trained.\n{cause}")
@@ -83,14 +84,16 @@ def _show_memory(config: Config, files: ModelFiles, longest: int, say: Callable[
         say("  That will not fit. Set lora.rank, or lower trainer.micro_batch_tokens.", "yellow")
 
 
-def _length(task: Task, inputs: Inputs, files: ModelFiles) -> int | None:
+def _length(task: Task, inputs: Inputs, files: ModelFiles, limit: int) -> int | None:
     """None if only running the agent would tell."""
     agent, images = inputs.casts[task.cast].agent, dict[str, bytes]()
     if not agent.needs_prompt or task.problem:
         return None
     try:
         text = files.renderer.render(normalise(opening(task, agent.system), images), agent.tools)
-        return len(files.renderer.encode(text, None, images, {}))
+        return len(files.renderer.encode(text, None, images, {}, limit))
+    except ContextOverflow as overflow:
+        return overflow.tokens
     except Refusal:
         return None
 

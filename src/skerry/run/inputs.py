@@ -55,6 +55,8 @@ class Inputs:
     def _tasks(self, source: Source | int, setting: str) -> TaskSet:
         config = self._config
         section = getattr(source, "agent", None) or config.agent
+        # The metrics know one threshold, and a failure must stay below it.
+        section = section.model_copy(update={"success_threshold": config.agent.success_threshold})
         if section not in self._sections:
             self._sections.append(section)
             self.casts.append(Cast(section, config.data.system, config.debug, config.is_scored))

@@ -20,17 +20,7 @@ SHORTEST_SECRET = 8  # shorter text is too likely to occur in an error by chance
 
 def withhold(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings as `config_file.plain` gives them, with a placeholder for each value that may be a secret."""
-    stored = dict(settings)
-    if "agent" in stored:
-        stored["agent"] = _withhold_agent(stored["agent"])
-    for name, value in settings.items():
-        if name == "engine" and "args" in value:
-            stored[name] = value | {"args": list(_withhold_flags(value["args"]))}
-        elif name != "agent" and isinstance(value, Mapping):
-            stored[name] = withhold(value)
-        elif name == "train":  # each source may have an agent of its own
-            stored[name] = [withhold(source) for source in value]
-    return stored
+    return {name: _withhold(name, value) for name, value in settings.items()}
 
 
 def is_credential(stored: Any) -> bool:
@@ -38,16 +28,27 @@ def is_credential(stored: Any) -> bool:
     return isinstance(stored, str) and stored.startswith("<credential ") and bool(PLACEHOLDER.fullmatch(stored))
 
 
-def scrub(text: str, args: Mapping[str, Any]) -> str:
+def scrub(text: str, args: Mapping[str, Any], only_credentials: bool = False) -> str:
     """An error's text without the values of `args`. Libraries often quote the key or the URL that was refused."""
     for name, value in sorted(_texts(args), key=lambda found: -len(found[1])):
-        if len(value) >= SHORTEST_SECRET:
+        if len(value) >= SHORTEST_SECRET and (_gives_access(name, value) or not only_credentials):
             text = text.replace(value, f"<the argument {name}>")
     return text
 
 
+def _withhold(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_withhold(name, item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if name == "engine" and isinstance(value.get("args"), list):
+        return {**value, "args": list(_withhold_flags(value["args"]))}
+    # Each source of tasks may have an agent of its own, and a set may be called "agent" too.
+    return withhold(_withhold_agent(value) if name == "agent" else value)
+
+
 def _withhold_agent(agent: Any) -> Any:
-    if not isinstance(agent, Mapping):  # a template's variable of that name
+    if not isinstance(agent, Mapping):  # a reward that is only a name
         return agent
     stored = {name: _hide(name, value) if name in ("args", "ray_options") else value for name, value in agent.items()}
     if isinstance(rewards := agent.get("reward"), Mapping):
@@ -76,9 +77,13 @@ def _hide(name: str, value: Any) -> Any:
         value = str(value) if any(not isinstance(item, int | float) for item in value) else value
     if isinstance(value, bool) or PLACEHOLDER.fullmatch(str(value)):
         return value
-    if CREDENTIAL_NAME.search(name) or "://" in str(value):
+    if _gives_access(name, value):
         return f"<credential {_digest(str(value))}, not stored>"
     return f"<text {_digest(value)}, not stored>" if isinstance(value, str) else value
+
+
+def _gives_access(name: str, value: Any) -> bool:
+    return bool(CREDENTIAL_NAME.search(name)) or "://" in str(value)
 
 
 @functools.lru_cache(4096)

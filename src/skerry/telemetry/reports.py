@@ -81,6 +81,7 @@ def describe(group: Group, heading: dict[str, Any], reason: str | None, tokens: 
             "parts": episode.parts,
             "turn_rewards": episode.turn_rewards,
             "truncated": episode.truncated,
+            "failure": episode.failure,
             "spoiled": episode.spoiled,
             "action_tokens": episode.action_tokens,
             "info": episode.info,
