@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from skerry.config_islands import Name
 from skerry.errors import UsageError
 
-PROTOCOL = 1
+PROTOCOL = 2
 FRAGMENT_BYTES = 2**22
 TLS_NAME = "skerry-syncer"
 SHORTEST_TOKEN = 16

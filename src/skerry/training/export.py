@@ -100,7 +100,9 @@ def save_model(model: Any, folder: Path, precision: str, ranks: Ranks, tied_twic
 
 
 def save_adapter(policy: Policy, folder: Path, ranks: Ranks) -> None:
-    tensors = {name: whole(tensor).cpu() for name, tensor in policy.weights()}
+    # Frozen ones too: `trainer.freeze_router` also freezes the adapter of a router.
+    factors = ((name, tensor) for name, tensor in policy.weights(frozen_too=True) if ".lora_" in name)
+    tensors = {name: whole(tensor).cpu() for name, tensor in factors}
     if not ranks.index:
         lora.save(policy.adapter, tensors, folder)
 

@@ -8,7 +8,6 @@ import itertools
 import json
 import logging
 import re
-import resource
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
@@ -47,10 +46,6 @@ class Gateway:
         self._guests: dict[bytes, Guest] = {}  # by the key's digest, so that a look-up's time says nothing of a key
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
-        # Each open session holds a socket, and the usual soft limit is 1,024 files.
-        with contextlib.suppress(ValueError, OSError):
-            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         app = web.Application(client_max_size=self._config.max_body_bytes)
         for path, dialect in DIALECTS.items():
             app.router.add_post(path, functools.partial(self._guarded, functools.partial(self._complete, dialect)))
