@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PEER_READY := .venv-bench/.ready
 SGLANG := .venv-bench/sglang/python
-SERVER_TESTS := tests/test_engine_contract.py tests/test_servers.py tests/test_nccl.py
+SERVER_TESTS := tests/engines/test_engine_contract.py tests/engines/test_servers.py tests/engines/test_nccl.py
 ONE_THREAD := OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
@@ -26,10 +26,10 @@ docs: $(READY)
 	$(BIN)/python docs/write_settings.py > docs/settings.md
 
 test-pairs: $(READY)
-	$(ONE_THREAD) $(BIN)/pytest tests/test_pairs.py --all-pairs --numprocesses auto --maxprocesses 8 $(FLAGS)
+	$(ONE_THREAD) $(BIN)/pytest tests/run/test_pairs.py --all-pairs --numprocesses auto --maxprocesses 8 $(FLAGS)
 
 test-kills: $(READY)
-	$(BIN)/pytest tests/test_kills.py --kills 50
+	$(BIN)/pytest tests/run/test_kills.py --kills 50
 
 test-stress: $(READY)
 	$(BIN)/python tests/stress.py
@@ -41,10 +41,10 @@ test-sglang: $(READY) $(SGLANG)
 	$(ONE_THREAD) $(BIN)/pytest $(SERVER_TESTS) --server sglang=$(SGLANG) $(FLAGS)
 
 test-nodes: $(READY)
-	$(BIN)/pytest tests/test_clusters.py -m nodes --nodes $(FLAGS)
+	$(BIN)/pytest tests/workers/test_clusters.py -m nodes --nodes $(FLAGS)
 
 test-islands: $(READY)
-	$(ONE_THREAD) $(BIN)/pytest tests/test_islands.py --repeat 32 --numprocesses 3 $(FLAGS)
+	$(ONE_THREAD) $(BIN)/pytest tests/islands/test_islands.py --repeat 32 --numprocesses 3 $(FLAGS)
 
 test-install:
 	tests/install.sh $(FLAGS)

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from skerry.agents.graders import BUILT_IN
-from skerry.runtime.functions import resolve
+from skerry.workers.functions import resolve
 
 FORMS = {
     "box": r"So the result is $\boxed{@}$.",

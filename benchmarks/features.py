@@ -16,13 +16,13 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import transformers
 
 import skerry
-from skerry.config_islands import IslandsConfig
+from skerry.config import IslandsConfig
+from skerry.islands.base_weights import Anchor
 from skerry.islands.merge import Globals
 from skerry.models.loading import ModelSpec, load_tokenizer
 from skerry.models.policy import Policy
-from skerry.telemetry import tape
-from skerry.training.anchor import Anchor
-from skerry.training.ranks import ALONE
+from skerry.storage import event_log
+from skerry.training.distributed.ranks import ALONE
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 CONFIG = Path(__file__).parents[1] / "examples/addition/config.toml"
@@ -48,7 +48,7 @@ def runs(model: str, folder: Path) -> Seconds:
     command("train", *flags, "--steps=1")
     resumed = time.time()
     command("train", *flags, "--steps=2", "--engine.placement=partitioned")
-    events = tape.read(folder / "run")
+    events = event_log.read(folder / "run")
     first = {event["event"]: event["time"] for event in reversed(events)}
     last = {event["event"]: event["time"] for event in events}
     steps = [event["seconds"] for event in events if event["event"] == "step_trained"]

@@ -8,13 +8,13 @@ from typing import Any
 
 import aiohttp
 
-from skerry.agents.cast import Cast
 from skerry.agents.gateway.server import Gateway
-from skerry.agents.player import Player
-from skerry.agents.rendering import Renderer
+from skerry.agents.group_runner import GroupRunner
 from skerry.agents.session import Sampler
-from skerry.agents.tool_calls import CallParser
-from skerry.config_agent import AgentConfig, GatewayConfig
+from skerry.agents.setup import AgentSetup
+from skerry.chat.rendering import Renderer
+from skerry.chat.tool_calls import CallParser
+from skerry.config import AgentConfig, GatewayConfig
 from skerry.engines.protocol import Request, Sampling
 from skerry.models.loading import load_tokenizer
 from skerry.records import Group, Task, Turn
@@ -58,9 +58,9 @@ async def solve(session: Any, answer: int, path: str) -> dict[str, Any]:
 
 async def measure(tokenizer: Any, path: str, idle: int) -> None:
     config, renderer = AgentConfig(run=solve, args={"path": path}), Renderer(tokenizer)
-    cast, sampling = Cast(config, None, debug=False), Sampling(64, stop_ids=frozenset({tokenizer.eos_token_id}))
+    cast, sampling = AgentSetup(config, None, debug=False), Sampling(64, stop_ids=frozenset({tokenizer.eos_token_id}))
     sampler = Sampler(Instant(tokenizer, idle), renderer, CallParser(renderer, config), sampling, 10**5, TURNS)
-    player = Player(cast.agent, sampler, cast.rewards, config, 1, 0, asyncio.Semaphore(idle + 1))
+    player = GroupRunner(cast.agent, sampler, cast.rewards, config, 1, 0, asyncio.Semaphore(idle + 1))
     groups = [Group(str(index), Task(index, {}, "", index), 0, 0) for index in range(idle + 1)]
     async with contextlib.AsyncExitStack() as stack:
         cast.agent.gateway = Gateway(GatewayConfig(), "model")

@@ -18,13 +18,13 @@ from typing import Any
 
 import aiohttp
 
-from skerry.agents.cast import Cast
 from skerry.agents.gateway.server import Gateway
-from skerry.agents.player import Player
-from skerry.agents.rendering import Renderer
+from skerry.agents.group_runner import GroupRunner
 from skerry.agents.session import Sampler, Session
-from skerry.agents.tool_calls import CallParser
-from skerry.config_agent import AgentConfig, GatewayConfig
+from skerry.agents.setup import AgentSetup
+from skerry.chat.rendering import Renderer
+from skerry.chat.tool_calls import CallParser
+from skerry.config import AgentConfig, GatewayConfig
 from skerry.engines.protocol import Request, Sampling
 from skerry.records import Feedback, Group, Task, Turn
 
@@ -93,8 +93,8 @@ def sampler_for(context: int) -> Sampler:
 
 
 async def observe(kind: str, context: int) -> tuple[float, float]:
-    cast = Cast(AgentConfig(env=f"{Path(__file__).resolve()}:Flood", args={"kind": kind}), None, debug=False)
-    player = Player(cast.agent, sampler_for(context), cast.rewards, cast.config, 1, 0, asyncio.Semaphore())
+    cast = AgentSetup(AgentConfig(env=f"{Path(__file__).resolve()}:Flood", args={"kind": kind}), None, debug=False)
+    player = GroupRunner(cast.agent, sampler_for(context), cast.rewards, cast.config, 1, 0, asyncio.Semaphore())
     group = Group("0", Task(0, {}, ""), 0, 0)
     async with contextlib.AsyncExitStack() as stack:
         await cast.start(stack)

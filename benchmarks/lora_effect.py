@@ -16,14 +16,14 @@ import transformers
 from torch import Tensor
 
 from skerry.algorithms.algorithm import Algorithm
+from skerry.attention.prefix_tree import PrefixTree
+from skerry.attention.tiled import TreeAttention
 from skerry.config import Config, LoraConfig
+from skerry.engines.embedded.prefix_caching_runner import PrefixCachingRunner
+from skerry.engines.embedded.sampling import Generation, sample
 from skerry.engines.protocol import Request, Sampling
-from skerry.engines.sampling import Generation, sample
-from skerry.engines.shared_runner import SharedRunner
-from skerry.models.forest import Forest
 from skerry.models.loading import ModelSpec, choose_device
 from skerry.models.policy import Policy
-from skerry.models.tree_attention import TreeAttention
 from skerry.records import Episode, Group, Task, Turn
 from skerry.training.models import Specs
 from skerry.training.trainer import Trainer
@@ -42,7 +42,7 @@ def random_prompts(count: int, seed: int) -> list[list[int]]:
 
 
 @torch.inference_mode()
-def decode(runner: SharedRunner, prompts: list[list[int]], seed: int) -> tuple[list[Turn], Tensor]:
+def decode(runner: PrefixCachingRunner, prompts: list[list[int]], seed: int) -> tuple[list[Turn], Tensor]:
     """A reply to each prompt, and the logits that it was drawn from: [replies, tokens, vocabulary]."""
     rows = [Generation(Request(prompt, Sampling(REPLY_TOKENS), seed + row)) for row, prompt in enumerate(prompts)]
     steps = []
@@ -59,7 +59,7 @@ def decode(runner: SharedRunner, prompts: list[list[int]], seed: int) -> tuple[l
 
 
 def trainer_logits(policy: Policy, ids: Tensor) -> Tensor:
-    forest = Forest(list(ids.numpy()))
+    forest = PrefixTree(list(ids.numpy()))
     inputs = policy.inputs(forest.tokens(), forest.positions(), TreeAttention(forest), {})
     return policy.logits(inputs, slice(None))[0].view(*ids.shape, -1)[:, -REPLY_TOKENS:].cpu()
 
@@ -73,7 +73,7 @@ def shares(logits: Tensor, before: Tensor, after: Tensor) -> list[list[float]]:
 
 
 @torch.no_grad()
-def measure(model: str, trainer: Trainer, runner: SharedRunner, batches: int) -> tuple[np.ndarray, np.ndarray]:
+def measure(model: str, trainer: Trainer, runner: PrefixCachingRunner, batches: int) -> tuple[np.ndarray, np.ndarray]:
     """The sampler's shares, and the trainer's."""
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with tempfile.TemporaryDirectory() as folder:
@@ -104,14 +104,14 @@ def main(options: argparse.Namespace) -> None:
     algorithm = Algorithm(config.algorithm)
     trainer = Trainer(Specs(spec), config.trainer, algorithm, config.optimizer, temperature=1.0, value_clip=0.2)
     sampler = Policy(spec).freeze()
-    runner = SharedRunner(sampler, 4096, config.engine.prefill_tokens)
+    runner = PrefixCachingRunner(sampler, 4096, config.engine.prefill_tokens)
     print("| Step | Sampler's share | Trainer's share | Sampler / trainer |\n|---|---|---|---|")
     for step in range(1, max(options.steps) + 1):
         turns, _ = decode(runner, random_prompts(GROUPS, 1000 + step) * GROUP_SIZE, 1000 * step)
         # Early ids are common tokens, so this pays for plain words.
         episodes = [Episode([turn], reward=statistics.fmean(token < 1000 for token in turn.ids)) for turn in turns]
         groups = [Group(str(at), Task(0, {}, ""), 0, 0, episodes[at::GROUPS]) for at in range(GROUPS)]
-        trainer.step(algorithm.weigh(groups), config.optimizer.lr)
+        trainer.step(algorithm.build_batch(groups), config.optimizer.lr)
         sampler.write(trainer.weights(), lent=False)
         if step in options.steps:
             of_sampler, of_trainer = measure(options.model, trainer, runner, options.batches)

@@ -4,8 +4,8 @@ import sys
 
 from workloads import Job
 
-from skerry.config_engine import EngineConfig
-from skerry.engines.batcher import Batcher
+from skerry.config import EngineConfig
+from skerry.engines.embedded.batcher import Batcher
 from skerry.engines.protocol import Request, Sampling
 from skerry.models.loading import ModelSpec, load_tokenizer
 

@@ -14,13 +14,13 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import parquet
 
-from skerry.telemetry.store import Store
-from skerry.telemetry.tape import Tape
+from skerry.storage.episode_store import Store
+from skerry.storage.event_log import EventLog
 
 STEPS, GROUPS, SIZE, ROWS = 10_000, 13, 8, 1_000_000
 LINE_BYTES = 9000  # of a stored group
 SKERRY = [sys.executable, "-m", "skerry"]
-READ_TASKS = "import sys, skerry.run.inputs as i, skerry.config_file as c; i.Inputs(c.load(sys.argv[1]), True)"
+READ_TASKS = "import sys, skerry.run.inputs as i, skerry.config.loading as c; i.Inputs(c.load(sys.argv[1]), True)"
 
 
 def write_run(folder: Path) -> None:
@@ -29,7 +29,7 @@ def write_run(folder: Path) -> None:
     sums = {"tokens": 9000.0, "entropy": 4000.1, "pg_clipfrac": 0.0, "train_rollout_logprob_abs_diff": 200.5}
     report = {"lr": 1e-6, "losses": [0.1], "grad_norms": [1.0], "skipped_updates": 0, "token_sums": sums}
     filling = b"0" * LINE_BYTES
-    with Tape(folder) as tape, Store(folder, "train") as store:
+    with EventLog(folder) as tape, Store(folder, "train") as store:
         tape.write("run_started", format=2, step=0, steps=STEPS, success_threshold=1.0, fixed={"model": "a model"})
         for step in range(STEPS):
             tasks = range(step * GROUPS, (step + 1) * GROUPS)

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 
 from scripted import Bench, ScriptedEngine
 

@@ -19,7 +19,7 @@ import turns
 from workloads import prompts
 
 import skerry
-from skerry.config_data import Source
+from skerry.config import Source
 from skerry.data import sources
 from skerry.models.loading import choose_precision, load_tokenizer
 

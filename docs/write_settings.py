@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from skerry.config_file import described
+from skerry.config.loading import described
 
 OPENING = """\
 # Settings

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 RUNS, AT_ONCE = 128, 16
-FILES = sorted(map(str, Path(__file__).parent.glob("test_scheduler*.py")))
+FILES = sorted(map(str, Path(__file__).parent.glob("rollout/test_scheduler*.py")))
 
 
 def run_once(_):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from skerry import cli, config_file
+from skerry import cli
+from skerry.config import loading
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,10 +49,10 @@ def test_a_pages_walk_through_runs(page, tmp_path, monkeypatch, model_of):
 
 @each_page
 def test_every_other_example_is_valid(page):
-    settings = dict(config_file.fields())
+    settings = dict(loading.fields())
     for language, _, text in blocks(page):
         if language == "toml":
-            assert config_file.load({"model": "m"} | tomllib.loads(text))
+            assert loading.load({"model": "m"} | tomllib.loads(text))
         elif language == "python":
             assert ast.parse(text).body
         for words in commands(text) if language == "sh" else ():
@@ -62,7 +63,7 @@ def test_every_other_example_is_valid(page):
 
 @each_page
 def test_links_and_named_settings_exist(page):
-    text, settings = page.read_text(encoding="utf-8"), dict(config_file.fields())
+    text, settings = page.read_text(encoding="utf-8"), dict(loading.fields())
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         other = page.parent / (target or page.name)
         assert other.exists()

@@ -6,9 +6,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from skerry import config_file
-from skerry.config import Config
-from skerry.config_file import Settings
+from skerry.config import Config, loading
+from skerry.config.loading import Settings
 from skerry.errors import Interrupted, UsageError, system_errors
 from skerry.rollout.replay import Recording
 from skerry.rollout.scheduler import Plan
@@ -16,19 +15,19 @@ from skerry.run import inputs as checked
 from skerry.run.changes import refuse_placeholders
 from skerry.run.folder import RunFolder, began_in_format_1
 from skerry.run.ownership import locked
+from skerry.run.sft_source import SftSource
 from skerry.run.start import Start
-from skerry.run.tutor import Tutor
-from skerry.runtime import collector
-from skerry.runtime.device_thread import DeviceThread
-from skerry.runtime.halt import Halt
+from skerry.storage.episode_store import summarize
 from skerry.telemetry.console import Console
 from skerry.telemetry.metrics import eval_metrics
-from skerry.telemetry.store import summarize
-from skerry.training import team
+from skerry.training.distributed import rank_group
+from skerry.workers import garbage_collection
+from skerry.workers.device_thread import DeviceThread
+from skerry.workers.stop_signal import StopSignal
 
 if TYPE_CHECKING:
-    from skerry.run.actor import Actor
     from skerry.run.model_files import ModelFiles
+    from skerry.run.rollout_runner import RolloutRunner
 
 T = TypeVar("T")
 
@@ -39,7 +38,7 @@ def train(config: Settings) -> Path:
     `config` is a TOML file's path, a dict of the same shape, or a `Config`. Functions may stand in place of names.
     """
     config = _load(config).for_training(supervised=False)
-    if config.islands.syncer and not team.is_follower():
+    if config.islands.syncer and not rank_group.is_follower():
         from skerry.islands import link
 
         link.check(config.islands)
@@ -57,7 +56,7 @@ def sft(config: Settings) -> Path:
     if folder := _follow(config):
         return folder
     is_older = began_in_format_1(config)
-    return _run(config, Tutor(config, is_older), is_older)
+    return _run(config, SftSource(config, is_older), is_older)
 
 
 def syncer(config: Settings) -> Path:
@@ -69,73 +68,73 @@ def syncer(config: Settings) -> Path:
     checked.check_model_folder(config.model)
     if not config.rounds:
         raise UsageError("islands.rounds is required: the merges until the run ends.")
-    halt = Halt()
-    with system_errors(), locked(config.output) as ownership, _console(halt) as console:
-        with collector.importing():
+    stop_signal = StopSignal()
+    with system_errors(), locked(config.output) as ownership, _console(stop_signal) as console:
+        with garbage_collection.importing():
             from skerry.run.pool import run_syncer
 
-        run_syncer(config, ownership, console, halt)
+        run_syncer(config, ownership, console, stop_signal)
         return ownership.path
 
 
 def _load(settings: Settings) -> Config:
-    config = config_file.load(settings)
+    config = loading.load(settings)
     refuse_placeholders(config)
     return config
 
 
-def _console(halt: Halt, live: bool = True) -> Console:
+def _console(stop_signal: StopSignal, live: bool = True) -> Console:
     """A run whose output nobody reads any more, as after `| head`, saves and stops."""
-    return Console(live, on_closed_pipe=lambda: halt.trip(Interrupted(signal.SIGPIPE)))
+    return Console(live, on_closed_pipe=lambda: stop_signal.set(Interrupted(signal.SIGPIPE)))
 
 
 def _follow(config: Config) -> Path | None:
     """Under torchrun only the first rank runs the loop."""
-    if not team.is_follower():
+    if not rank_group.is_follower():
         return None
-    team.follow(config.trainer)
+    rank_group.follow(config.trainer)
     return Path(config.output or "")
 
 
-def _run(config: Config, inputs: checked.Inputs | Tutor | Recording, is_older: bool) -> Path:
+def _run(config: Config, inputs: checked.Inputs | SftSource | Recording, is_older: bool) -> Path:
     if isinstance(inputs, Recording):
         plan, steps = None, min(config.steps or inputs.steps, inputs.steps)
     else:
         plan, steps = checked.plan(config, inputs.train_sets)
-    halt = Halt()
-    with system_errors(), locked(config.output) as ownership, _console(halt, live=not config.debug) as console:
+    stop_signal = StopSignal()
+    with system_errors(), locked(config.output) as ownership, _console(stop_signal, live=not config.debug) as console:
         folder = RunFolder(ownership, Start(config, inputs, is_older), plan, steps)
         if folder.is_finished:
             console.say(f"{folder.path} is finished. Raise steps or epochs to extend it, or set another output.")
-            team.dismiss(config.trainer)
+            rank_group.dismiss(config.trainer)
             return folder.path
         # Imported only now, so that a mistake above is reported without the wait for torch.
-        with collector.importing():
-            from skerry import loop
-            from skerry.run.actor import Actor
+        with garbage_collection.importing():
+            from skerry.run import loop
             from skerry.run.model_files import ModelFiles
+            from skerry.run.rollout_runner import RolloutRunner
             from skerry.run.training_run import TrainingRun
 
         files, device = ModelFiles(config, inputs.has_images), DeviceThread()
-        source: tuple[Actor | Tutor, Plan] | Recording
+        source: tuple[RolloutRunner | SftSource, Plan] | Recording
         if isinstance(inputs, Recording):
             files.check_vocabulary(inputs.vocabulary, config.replay, "Replay it with the model that made it.")
             source = inputs
-        elif isinstance(inputs, Tutor):
+        elif isinstance(inputs, SftSource):
             assert plan is not None
             inputs.prepare(files)
             source = inputs, plan
         else:
             assert plan is not None
-            source = Actor(config, inputs, files), plan
-        run = TrainingRun(config, folder, files, source, console, halt)
+            source = RolloutRunner(config, inputs, files), plan
+        run = TrainingRun(config, folder, files, source, console, stop_signal)
 
         async def main() -> None:
             async with AsyncExitStack() as stack:
-                await halt.guard(run.start(stack, device))
+                await stop_signal.guard(run.start(stack, device))
                 await loop.train(run)
 
-        device.run(main(), halt)
+        device.run(main(), stop_signal)
         return folder.path
 
 
@@ -144,7 +143,7 @@ def evaluate(config: Settings) -> dict[str, float]:
     config = _load(config)
     inputs, threshold = checked.Inputs(config, training=False), config.agent.success_threshold
 
-    async def score(actor: "Actor", _: object, console: Console) -> dict[str, float]:
+    async def score(actor: "RolloutRunner", _: object, console: Console) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name in inputs.eval_sets:
             groups, notice = await actor.evaluate(name, 0, summarize, console.status)
@@ -161,13 +160,13 @@ def check(config: Settings) -> None:
     config = _load(config).for_training(supervised=False)
     inputs = checked.Inputs(config, training=True)
     checked.plan(config, inputs.train_sets)
-    with collector.importing():
+    with garbage_collection.importing():
         from skerry.algorithms.algorithm import Algorithm
         from skerry.run.check import check
 
     Algorithm(config.algorithm)
 
-    async def show(actor: "Actor", files: "ModelFiles", console: Console) -> None:
+    async def show(actor: "RolloutRunner", files: "ModelFiles", console: Console) -> None:
         console.status("sampling one group")
         lines: list[tuple[str, ...]] = []
         try:
@@ -181,20 +180,20 @@ def check(config: Settings) -> None:
 
 
 def _with_actor(
-    config: Config, inputs: checked.Inputs, work: Callable[["Actor", "ModelFiles", Console], Awaitable[T]]
+    config: Config, inputs: checked.Inputs, work: Callable[["RolloutRunner", "ModelFiles", Console], Awaitable[T]]
 ) -> T:
-    with collector.importing():
-        from skerry.run.actor import Actor
-        from skerry.run.engines import Stage
+    with garbage_collection.importing():
+        from skerry.run.engines import RunContext
         from skerry.run.model_files import ModelFiles
+        from skerry.run.rollout_runner import RolloutRunner
 
-    files, device, halt = ModelFiles(config, inputs.has_images), DeviceThread(), Halt()
-    actor = Actor(config, inputs, files)
+    files, device, stop_signal = ModelFiles(config, inputs.has_images), DeviceThread(), StopSignal()
+    actor = RolloutRunner(config, inputs, files)
 
     async def main() -> T:
         async with AsyncExitStack() as stack:
-            await actor.start(Stage(stack, device, halt, console.say))
+            await actor.start(RunContext(stack, device, stop_signal, console.say))
             return await work(actor, files, console)
 
     with Console(live=not config.debug) as console:
-        return device.run(halt.guard(main()), halt)
+        return device.run(stop_signal.guard(main()), stop_signal)

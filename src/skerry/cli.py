@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import skerry
 from skerry.errors import SkerryError, UsageError, system_errors
-from skerry.runtime import collector
+from skerry.workers import garbage_collection
 
 WITH_SETTINGS = {
     "check": "check the settings, tasks and agent on one real group, without training",
@@ -24,7 +24,7 @@ WITH_SETTINGS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    collector.owns_process = argv is None
+    garbage_collection.owns_process = argv is None
     try:
         with system_errors():
             return _run(list(sys.argv[1:] if argv is None else argv))
@@ -48,9 +48,9 @@ def _run(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     match arguments.command:
         case command if command in WITH_SETTINGS:
-            from skerry import config_file
+            from skerry.config import loading
 
-            config = config_file.load(arguments.config, flags)
+            config = loading.load(arguments.config, flags)
             if arguments.command == "eval":
                 _print([skerry.evaluate(config)])
             else:
@@ -64,7 +64,7 @@ def _run(argv: list[str]) -> int:
                 f"Wrote {', '.join(map(str, files))}. Next:\n  skerry check {config_path}\n  skerry train {config_path}"
             )
         case "dashboard":
-            from skerry.dashboard import server
+            from skerry.telemetry.dashboard import server
 
             runs = list(map(Path, arguments.runs))
             server.export(runs, Path(arguments.export)) if arguments.export else server.serve(runs, arguments.port)
@@ -118,7 +118,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _settings_help() -> str:
-    from skerry.config_file import described
+    from skerry.config.loading import described
 
     lines = ["", "settings (in the file, or as flags, which win):"]
     for key, default, meaning in described():

@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from skerry.agents.messages import is_chat, opening
-from skerry.agents.rendering import Tools
 from skerry.agents.session import Reply, Session
+from skerry.chat.messages import is_chat, opening
+from skerry.chat.rendering import Tools
 from skerry.errors import ContextOverflow, LimitReached
 from skerry.records import Episode, Message, Task
-from skerry.runtime.hosts import Host
-from skerry.runtime.workers import Workers
+from skerry.workers.rpc import RpcClient
+from skerry.workers.worker_pool import WorkerPool
 
 
 class Agent:
@@ -18,7 +18,7 @@ class Agent:
     needs_prompt = True
     reward_name: str | None = None  # of the part that it scores by itself
     tools: Tools = ()
-    workers: Workers | None = None
+    workers: WorkerPool | None = None
     is_async = False
 
     def __init__(self, system: str | None = None) -> None:
@@ -26,7 +26,7 @@ class Agent:
         self.columns: dict[str, str] = {}
         self.takes: set[str] = set()  # of agent.args
 
-    async def lodge(self, attempt: Callable[[Host | None], Awaitable[Episode]]) -> Episode:
+    async def with_worker(self, attempt: Callable[[RpcClient[Any] | None], Awaitable[Episode]]) -> Episode:
         """Make an attempt at an episode, with the process that it needs from start to end."""
         return await attempt(None)
 
@@ -34,12 +34,12 @@ class Agent:
         await session.chat(opening(task, self.system))
 
 
-class LodgedAgent(Agent):
+class WorkerAgent(Agent):
     """One whose code keeps state through an episode."""
 
-    workers: Workers
+    workers: WorkerPool
 
-    async def lodge(self, attempt: Callable[[Host | None], Awaitable[Episode]]) -> Episode:
+    async def with_worker(self, attempt: Callable[[RpcClient[Any] | None], Awaitable[Episode]]) -> Episode:
         return await self.workers.run(self.is_async, attempt)
 
 

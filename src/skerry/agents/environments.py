@@ -8,19 +8,19 @@ import itertools
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
-from skerry.agents.agent import Dialogue, LodgedAgent
-from skerry.agents.messages import as_parts, is_chat, opening, with_system
+from skerry.agents.agent import Dialogue, WorkerAgent
 from skerry.agents.observations import from_environment
 from skerry.agents.scores import Score, read_verdict, record
 from skerry.agents.session import Session
-from skerry.agents.sizes import Capacity
 from skerry.agents.tools import Tool, converse
-from skerry.config_agent import AgentConfig
+from skerry.chat.messages import as_parts, is_chat, opening, with_system
+from skerry.chat.sizes import Capacity
+from skerry.config import AgentConfig
 from skerry.errors import BadMessages, UsageError, UserCodeFailed
 from skerry.records import Feedback, Message, Task
-from skerry.runtime.functions import Signature, is_async, resolve, user_errors
-from skerry.runtime.hosts import Host, WorkerDied, WorkerError
-from skerry.runtime.workers import Workers
+from skerry.workers.functions import Signature, is_async, resolve, user_errors
+from skerry.workers.rpc import RpcClient, WorkerDied, WorkerError
+from skerry.workers.worker_pool import WorkerPool
 
 GIVEN = {"task", "prompt", "seed"}
 PROTOCOL = {"reset", "step", "close", "get_reward"}
@@ -80,7 +80,7 @@ def _read(method: str, result: Any, capacity: Capacity) -> Any:
     return read_verdict(result) if method == "get_reward" else None
 
 
-class EnvironmentAgent(LodgedAgent):
+class EnvironmentAgent(WorkerAgent):
     needs_prompt = False
 
     def __init__(self, config: AgentConfig, system: str | None, debug: bool) -> None:
@@ -94,9 +94,9 @@ class EnvironmentAgent(LodgedAgent):
             *(each.args for each in signatures), *(tool.args for tool in self._kind.tools.values())
         )
         guest, local = (Environments, config.without_rewards()), self._kind if debug else None
-        self.workers = Workers("agent.env", guest, config.max_processes, config.cleanup_seconds, config, local)
+        self.workers = WorkerPool("agent.env", guest, config.max_processes, config.cleanup_seconds, config, local)
 
-    async def play(self, task: Task, session: Session, host: Host) -> None:
+    async def play(self, task: Task, session: Session, host: RpcClient[Any]) -> None:
         async with self._instance(session, host) as call:
             given = task.row | {"task": task.row, "prompt": task.prompt, "answer": task.answer, "seed": session.seed}
             messages = self._opening(task, await call("reset", given))
@@ -129,7 +129,7 @@ class EnvironmentAgent(LodgedAgent):
                 return
 
     @contextlib.asynccontextmanager
-    async def _instance(self, session: Session, host: Host) -> AsyncIterator[Callable[..., Any]]:
+    async def _instance(self, session: Session, host: RpcClient[Any]) -> AsyncIterator[Callable[..., Any]]:
         key, method = next(self._keys), "call_async" if self.is_async else "call"
         call = functools.partial(host.call, method, key, session.sampler.capacity)
         try:

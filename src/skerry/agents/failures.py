@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skerry.config_agent import AgentConfig
+from skerry.config import AgentConfig
 from skerry.records import Episode
 
 

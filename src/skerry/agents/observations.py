@@ -9,8 +9,8 @@ import os
 import re
 from typing import Any
 
-from skerry.agents.messages import IMAGE_TYPES, is_chat
-from skerry.agents.sizes import Capacity, excerpt
+from skerry.chat.messages import IMAGE_TYPES, is_chat
+from skerry.chat.sizes import Capacity, excerpt
 
 TOOL_CHARACTERS_PER_TOKEN = 32  # generous: the exact cut comes later, where the tokenizer is
 NARROW_FLOATS = ("float32", "float16")

@@ -7,15 +7,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from skerry.agents.agent import LodgedAgent
+from skerry.agents.agent import WorkerAgent
 from skerry.agents.scores import Score, read_verdict, record
 from skerry.agents.session import Session
-from skerry.agents.sizes import Capacity
-from skerry.config_agent import AgentConfig
+from skerry.chat.sizes import Capacity
+from skerry.config import AgentConfig
 from skerry.records import Message, Task
-from skerry.runtime.functions import Signature, is_async, resolve, user_errors
-from skerry.runtime.hosts import Host
-from skerry.runtime.workers import Workers
+from skerry.workers.functions import Signature, is_async, resolve, user_errors
+from skerry.workers.rpc import RpcClient
+from skerry.workers.worker_pool import WorkerPool
 
 if TYPE_CHECKING:
     from skerry.agents.gateway.server import Gateway
@@ -71,7 +71,7 @@ class Solver:
         return self._function(**self.signature.fill(given | {"session": session}))
 
 
-class OwnLoopAgent(LodgedAgent):
+class OwnLoopAgent(WorkerAgent):
     needs_prompt, reward_name = False, "run"
     gateway: "Gateway"
 
@@ -81,13 +81,13 @@ class OwnLoopAgent(LodgedAgent):
         self.is_async, self.takes = solver.is_async, set(solver.signature.args)
         self.columns = dict.fromkeys(solver.signature.required - GIVEN, "the agent")
         local = solver if debug else None
-        self.workers = Workers(
+        self.workers = WorkerPool(
             "agent.run", (Solver, config.without_rewards()), config.max_processes, config.cleanup_seconds, config, local
         )
 
-    async def play(self, task: Task, session: Session, host: Host) -> None:
+    async def play(self, task: Task, session: Session, host: RpcClient[Any]) -> None:
         given = task.row | {"task": task.row, "prompt": task.prompt, "answer": task.answer, "seed": session.seed}
         with self.gateway.admit(session) as key:
             access, method = (self.gateway.url, key, self.gateway.model), "solve_async" if self.is_async else "solve"
-            score = await host.call(method, given, access, session.sampler.capacity, callback=session.chat)
+            score = await host.call_by_name(method, given, access, session.sampler.capacity, callback=session.chat)
             record(session.episode, "run", score, self._taken)

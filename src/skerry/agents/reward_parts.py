@@ -6,9 +6,9 @@ from typing import Any
 
 from skerry.agents.graders import BUILT_IN
 from skerry.agents.scores import Score, read_verdict, storable
-from skerry.config_agent import AgentConfig, RewardConfig
+from skerry.config import AgentConfig, RewardConfig
 from skerry.errors import UsageError, suggestion
-from skerry.runtime.functions import Signature, is_async, reraise_if_stopping, resolve, user_traceback
+from skerry.workers.functions import Signature, is_async, reraise_if_stopping, resolve, user_traceback
 
 EPISODE_ARGUMENTS = {
     "task",

@@ -10,10 +10,10 @@ from typing import Any
 from skerry.agents.failures import mark_timeout, score_failures
 from skerry.agents.reward_parts import RewardPart, RewardParts, failed
 from skerry.agents.scores import Score, record
-from skerry.config_agent import AgentConfig
+from skerry.config import AgentConfig
 from skerry.records import Episode, Message, Task
-from skerry.runtime.hosts import WorkerDied, WorkerError
-from skerry.runtime.workers import Workers
+from skerry.workers.rpc import WorkerDied, WorkerError
+from skerry.workers.worker_pool import WorkerPool
 
 STOP_SECONDS = 2
 
@@ -29,7 +29,7 @@ class Rewards:
         self.trainer_state: dict[str, Any] = {"global_step": 0, "max_steps": 0}
         args = {name: value for name, value in config.args.items() if name in self.takes}
         guest, size = (RewardParts, AgentConfig(reward=config.reward, args=args)), min(os.cpu_count() or 1, 8)
-        self._workers = Workers(
+        self._workers = WorkerPool(
             "agent.reward", guest, config.workers or size, STOP_SECONDS, config, self._parts if local else None
         )
 

@@ -7,13 +7,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from skerry import images
 from skerry.agents.clock import OwnClock
-from skerry.agents.messages import digests_in, normalise
-from skerry.agents.rendering import Renderer, Tools
-from skerry.agents.sizes import Capacity, HugePrompt, count_characters, is_large, to_store
-from skerry.agents.tool_calls import CallParser, Malformed
-from skerry.agents.transcript import Said, Transcript
+from skerry.chat import images
+from skerry.chat.messages import digests_in, normalise
+from skerry.chat.rendering import Renderer, Tools
+from skerry.chat.sizes import Capacity, HugePrompt, count_characters, is_large, to_store
+from skerry.chat.tool_calls import CallParser, Malformed
+from skerry.chat.transcript import SampledReply, Transcript
 from skerry.engines.protocol import Engine, Request, Sampling
 from skerry.errors import ContextOverflow, ImageCut, LimitReached, Refusal
 from skerry.records import Episode, Message, Turn, derive_seed
@@ -43,7 +43,7 @@ class Sampler:
 class Reply:
     messages: list[Message]  # the conversation, which ends with this reply
     text: str  # what this call sampled, unparsed
-    said: Said
+    said: SampledReply
     stop_string: str | None = None  # the caller's own, if one ended the reply
     malformed: str | None = None  # what is wrong with its tool call
 
@@ -93,7 +93,7 @@ class Session:
             if self._empty_replies > EMPTY_REPLIES:
                 raise
             message = {"role": "assistant", "content": ""}
-            return Reply([*messages, message], "", Said("", "", "", message, NO_TURN))
+            return Reply([*messages, message], "", SampledReply("", "", "", message, NO_TURN))
 
     async def sample(
         self, messages: list[Message], tools: Tools = (), max_tokens: int | None = None, stop: Sequence[str] = ()
@@ -228,5 +228,5 @@ class Session:
                 malformed = str(error)
             for index, call in enumerate(message.get("tool_calls", ())):
                 call["id"] = f"{derive_seed(self._calls, len(prompt), body, index):09x}"[:9]  # as Mistral requires
-        said = Said(prompt, body + stop_token, stop_token, message, turn)
+        said = SampledReply(prompt, body + stop_token, stop_token, message, turn)
         return Reply([*messages, message], text, said, stop_string or None, malformed)

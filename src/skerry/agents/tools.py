@@ -11,17 +11,17 @@ from typing import Any
 import pydantic
 
 from skerry.agents.agent import Agent, Dialogue
-from skerry.agents.messages import opening
 from skerry.agents.observations import from_tool
-from skerry.agents.rendering import Renderer
 from skerry.agents.session import Session
-from skerry.config_agent import MAX_RESULT_TOKENS, AgentConfig
+from skerry.chat.messages import opening
+from skerry.chat.rendering import Renderer
+from skerry.config import AgentConfig, credentials
+from skerry.config.agent import MAX_RESULT_TOKENS
 from skerry.errors import UsageError, first_line
 from skerry.records import Task
-from skerry.runtime import credentials
-from skerry.runtime.functions import is_async, reraise_if_stopping, resolve
-from skerry.runtime.hosts import WorkerDied, WorkerError
-from skerry.runtime.workers import Workers
+from skerry.workers.functions import is_async, reraise_if_stopping, resolve
+from skerry.workers.rpc import WorkerDied, WorkerError
+from skerry.workers.worker_pool import WorkerPool
 
 STOP_SECONDS = 2
 ERROR_CHARACTERS = 500
@@ -106,7 +106,7 @@ class ToolAgent(Agent):
         self.is_async = all(tool.is_async for tool in self._toolbox.values())
         self.takes = {name for tool in self._toolbox.values() for name in tool.args}
         local = self._toolbox if debug else None
-        self.workers: Workers = Workers(
+        self.workers: WorkerPool = WorkerPool(
             "agent.tools", (Toolbox, config.without_rewards()), config.max_processes, STOP_SECONDS, config, local
         )
 

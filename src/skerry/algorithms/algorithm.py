@@ -13,10 +13,10 @@ from torch import Tensor
 from skerry.algorithms import estimators, losses
 from skerry.algorithms.batch import Batch, Terms
 from skerry.algorithms.estimators import Floats
-from skerry.config_algorithm import RETURN_ESTIMATORS, AlgorithmConfig
+from skerry.config import RETURN_ESTIMATORS, AlgorithmConfig
 from skerry.errors import RunError, UsageError, suggestion
 from skerry.records import Episode, Group
-from skerry.runtime.functions import Signature, resolve, user_traceback
+from skerry.workers.functions import Signature, resolve, user_traceback
 
 ESTIMATOR_ARGUMENTS = ("rewards", "episodes")
 LOSS_ARGUMENTS = (
@@ -67,7 +67,7 @@ class Algorithm:
         """Another process finds the user's functions by itself."""
         return Algorithm, (self.config, self._token_limit)
 
-    def weigh(self, groups: Sequence[Group]) -> Batch:
+    def build_batch(self, groups: Sequence[Group]) -> Batch:
         """A masked episode is left out, but it counts in its group's baseline and its update's denominator."""
         if not self.config.compares_episodes:
             groups = _with_spoiled_groups_lowest(groups)

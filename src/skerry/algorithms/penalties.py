@@ -1,7 +1,6 @@
 """What length takes off a training episode's reward."""
 
-from skerry.config import RolloutConfig
-from skerry.config_algorithm import AlgorithmConfig
+from skerry.config import AlgorithmConfig, RolloutConfig
 from skerry.records import Episode, Group
 
 

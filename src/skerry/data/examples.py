@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from skerry.config import Config
-from skerry.config_data import Source
+from skerry.config import Config, Source
 from skerry.data.rows import Rows
 from skerry.data.tasks import TaskSet, missing_column, prompt_problem
 from skerry.errors import UsageError

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from skerry.config_data import Source
+from skerry.config import Source
 from skerry.data import csv_rows, json_rows
 from skerry.data.rows import Row, Rows, from_arrow
 from skerry.errors import UsageError, first_line, suggestion

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from skerry.config_data import DataConfig, Source
+from skerry.config import DataConfig, Source
 from skerry.data import holdout, sources
 from skerry.data.columns import Columns, Unreadable
 from skerry.data.rows import Fingerprint, Row, Rows, digest

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skerry.runtime.hosts import Host
+from skerry.workers.rpc import RpcClient
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,15 +17,15 @@ Prefill = Callable[..., list["Tensor"]]  # see `Policy.prefill`
 class Weights:
     """With `frozen_too`, a trainer in this process also lends what it does not train."""
 
-    def __init__(self, trainer: Host, frozen_too: bool = False) -> None:
+    def __init__(self, trainer: RpcClient[Any], frozen_too: bool = False) -> None:
         self._trainer, self._frozen_too = trainer, frozen_too
         self.can_be_lent = trainer.in_process
 
     async def lent(self) -> list[tuple[str, "Tensor"]]:
-        return await self._trainer.call("weights", self._frozen_too)
+        return await self._trainer.call_by_name("weights", self._frozen_too)
 
     async def prefiller(self) -> Prefill | None:
-        return await self._trainer.call("prefiller")
+        return await self._trainer.call_by_name("prefiller")
 
     async def in_parts(self, read: Callable[[Path], Awaitable[None]]) -> None:
         """One small file after another. Through a pipe they would take several times as long."""
@@ -43,17 +43,17 @@ class Weights:
         await self._write_files("save_adapter", folder)
 
     async def send(self, url: str, *how: Any) -> None:
-        await self._trainer.call("outlet", "send", url, *how)
+        await self._trainer.call_by_name("outlet", "send", url, *how)
 
     async def logprobs(self, ids: list[int]) -> list[float]:
-        return await self._trainer.call("outlet", "logprobs", ids)
+        return await self._trainer.call_by_name("outlet", "logprobs", ids)
 
     async def _write_files(self, method: str, *args: Any) -> Any:
         """Have the trainer write into a folder. If this is cancelled, it still waits until the trainer is done.
 
         The caller removes the folder next. The first rank would then fail alone, and no checkpoint could follow.
         """
-        writing = asyncio.create_task(self._trainer.call("outlet", method, *args))
+        writing = asyncio.create_task(self._trainer.call_by_name("outlet", method, *args))
         try:
             return await asyncio.shield(writing)
         except asyncio.CancelledError:

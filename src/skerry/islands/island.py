@@ -9,15 +9,15 @@ from typing import Any
 from skerry.config import Config
 from skerry.errors import Interrupted, RunError
 from skerry.islands import wire
-from skerry.islands.link import Link, Turned
-from skerry.islands.stay import DamagedDownload, Stay
+from skerry.islands.link import Link, Rejected
+from skerry.islands.membership import DamagedDownload, Membership
 from skerry.records import Group
 from skerry.rollout.ledger import Ledger
 from skerry.rollout.scheduler import Scheduler
-from skerry.runtime.halt import Halt
-from skerry.runtime.hosts import Host
-from skerry.telemetry.tape import Tape
-from skerry.training.atomic import SameFolder, if_disk_fails, remove
+from skerry.storage.atomic import SameFolder, if_disk_fails, remove
+from skerry.storage.event_log import EventLog
+from skerry.workers.rpc import RpcClient
+from skerry.workers.stop_signal import StopSignal
 
 RESERVE_STEPS = 8  # of tasks, so that training goes on while the syncer is away
 MOST_REFUSALS = 5  # of pushes in a row
@@ -32,9 +32,9 @@ class Island:
         hello: wire.Join,
         scheduler: Scheduler,
         ledger: Ledger,
-        tape: Tape,
-        trainer: Host,
-        halt: Halt,
+        tape: EventLog,
+        trainer: RpcClient[Any],
+        stop_signal: StopSignal,
         pause: Callable[[], Awaitable[None]],
         resume: Callable[[], Awaitable[None]],
     ) -> None:
@@ -45,11 +45,11 @@ class Island:
             ledger,
             tape,
         )
-        self._trainer, self._halt, self._pause, self._resume = trainer, halt, pause, resume
+        self._trainer, self._stop_signal, self._pause, self._resume = trainer, stop_signal, pause, resume
         self._reserve = (RESERVE_STEPS + config.rollout.max_staleness) * config.rollout.groups_per_step
         self._folder, self._link = Path(config.output or "", "island"), Link(config.islands, ledger.notice)
         self._run_folder = SameFolder(self._folder.parent)
-        self._stay: Stay | None = None
+        self._stay: Membership | None = None
         self._round = self._refusals = 0
         self._trained: list[int] = []  # tasks since the last push
         self._pushed_at = self._received_at = ledger.step
@@ -78,7 +78,7 @@ class Island:
             with if_disk_fails(self._folder):
                 self._folder.mkdir()
             welcome = await self._link.post("join", self._hello)
-            self._stay = stay = Stay(self._link, welcome, self._folder, self._run_folder, self._halt)
+            self._stay = stay = Membership(self._link, welcome, self._folder, self._run_folder, self._stop_signal)
             self._discard(welcome["accepted_step"])
             self._tape.write("elastic_join", island=self._hello.island, round=welcome["round"])
             self._round = welcome["snapshot"]
@@ -86,7 +86,7 @@ class Island:
                 # At the start of a run it has them already.
                 await self._reset(stay, None if self._round else welcome["start_digest"])
                 break
-            except Turned as turned:
+            except Rejected as turned:
                 self._count_refusal(turned)
         self._pushed_at = self._received_at = self._ledger.step
         stay.begin(self._round, self._ledger.draws, self._reserve, self._scheduler.refill)
@@ -94,7 +94,7 @@ class Island:
         await self._resume()
 
     async def next_batch(self) -> list[Group]:
-        return await self._halt.guard(self._next_batch())
+        return await self._stop_signal.guard(self._next_batch())
 
     async def take_news(self) -> dict[str, float]:
         """Called after a step, before the engine gets its weights. Returns the seconds that the pool has cost it."""
@@ -105,7 +105,9 @@ class Island:
 
     async def close(self) -> None:
         await self._scheduler.close()
-        await self._leave(wire.Leave(reason="stopped" if isinstance(self._halt.reason, Interrupted) else "failed"))
+        await self._leave(
+            wire.Leave(reason="stopped" if isinstance(self._stop_signal.reason, Interrupted) else "failed")
+        )
         await self._link.close()
 
     async def _next_batch(self) -> list[Group]:
@@ -120,7 +122,7 @@ class Island:
                 return groups
         return []
 
-    async def _exchange(self, stay: Stay) -> bool:
+    async def _exchange(self, stay: Membership) -> bool:
         """Whether it may take a step now."""
         step, cap = self._ledger.step, self._config.lead_cap
         if stay.fetched:
@@ -134,7 +136,7 @@ class Island:
             return False
         return True
 
-    async def _sample(self, stay: Stay) -> list[Group]:
+    async def _sample(self, stay: Membership) -> list[Group]:
         """Nothing, if the stay ends first."""
         if not self._ledger.draws.waiting and not self._ledger.open:
             await self._timed(
@@ -151,11 +153,11 @@ class Island:
             batch.cancel()
             ending.cancel()
 
-    async def _push(self, stay: Stay) -> None:
+    async def _push(self, stay: Membership) -> None:
         path, ledger = self._folder / "push.safetensors", self._ledger
         self._run_folder.check()
         with if_disk_fails(path):
-            await self._timed("islands_codec", self._trainer.call("anchor", "write_change", path))
+            await self._timed("islands_codec", self._trainer.call_by_name("anchor", "write_change", path))
         held = {position for position, _ in ledger.draws.waiting} | {
             group.task.position for group in ledger.open.values()
         }
@@ -165,32 +167,32 @@ class Island:
         stay.send(path, round=self._round, step=ledger.step, tasks=self._trained, dropped=dropped)
         self._trained, self._pushed_at = [], ledger.step
 
-    async def _apply(self, stay: Stay) -> None:
+    async def _apply(self, stay: Membership) -> None:
         while path := stay.fetched.pop(self._round + 1, None):
             own = stay.push_in(self._round + 1)
-            await self._timed("islands_codec", self._trainer.call("anchor", "advance", path, own and own.path))
+            await self._timed("islands_codec", self._trainer.call_by_name("anchor", "advance", path, own and own.path))
             self._round, self._received_at = self._round + 1, self._ledger.step
             self._tape.write("global_applied", round=self._round, own=bool(own), bytes=path.stat().st_size)
             path.unlink()
             if own:
                 stay.push, self._refusals = None, 0
 
-    async def _catch_up(self, stay: Stay, round: int) -> None:
+    async def _catch_up(self, stay: Membership, round: int) -> None:
         while self._round < round and not stay.turned:
             await stay.until(lambda: stay.fetched or stay.turned)
             await self._apply(stay)
 
-    async def _reset(self, stay: Stay, digest: str | None) -> str:
+    async def _reset(self, stay: Membership, digest: str | None) -> str:
         """To the weights of the present round. The anchor may be those, if it has `digest`."""
         await self._pause()
-        if digest and digest == await self._trainer.call("anchor", "reset", None):
+        if digest and digest == await self._trainer.call_by_name("anchor", "reset", None):
             return digest
         path = await stay.snapshot(self._round)
-        found: str = await self._trainer.call("anchor", "reset", path)
+        found: str = await self._trainer.call_by_name("anchor", "reset", path)
         path.unlink()
         return found
 
-    async def _final_cut(self, stay: Stay) -> None:
+    async def _final_cut(self, stay: Membership) -> None:
         self._discard(stay.status["accepted_step"])
         await self._pause()
         await self._catch_up(stay, stay.status["round"])
@@ -225,7 +227,7 @@ class Island:
         if self._ledger.step > accepted_step:
             self._tape.write("progress_discarded", after_step=accepted_step)
 
-    def _count_refusal(self, turned: Turned) -> None:
+    def _count_refusal(self, turned: Rejected) -> None:
         self._refusals += turned.status != 410
         if isinstance(turned, DamagedDownload):
             if self._refusals >= MOST_REFUSALS:

@@ -10,17 +10,17 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from skerry.config_islands import IslandsConfig
+from skerry.config import IslandsConfig
 from skerry.errors import RunError, UsageError
 from skerry.islands import wire
-from skerry.training.atomic import if_disk_fails
+from skerry.storage.atomic import if_disk_fails
 
 T = TypeVar("T")
 LEAVE_SECONDS = 10
 NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
-class Turned(Exception):
+class Rejected(Exception):
     """The syncer has turned a request down, and the island can join again."""
 
     def __init__(self, status: int, cause: str) -> None:
@@ -112,7 +112,7 @@ class Link:
                     if response.status in (400, 401, 404, 409):
                         raise UsageError(f"The syncer at {self._url} refused this island: {await response.text():.500}")
                     if response.status in (410, 413, 422, 423):
-                        raise Turned(response.status, await response.text())
+                        raise Rejected(response.status, await response.text())
                     response.raise_for_status()
                     result, self._is_reachable = await read(response), True
                     return result

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from skerry.config_islands import IslandsConfig
+from skerry.config import IslandsConfig
 from skerry.errors import RunError
-from skerry.training import checked_file, codec
-from skerry.training.anchor import check_same_parameters
-from skerry.training.atomic import SameFolder, atomic_file, if_disk_fails, remove
+from skerry.islands import checked_file, codec
+from skerry.islands.base_weights import check_same_parameters
+from skerry.storage.atomic import SameFolder, atomic_file, if_disk_fails, remove
 
 SNAPSHOT_EVERY = 8  # rounds, whose changes together are about as large as a snapshot
 

@@ -9,20 +9,21 @@ from typing import TypeVar
 from aiohttp import web
 from pydantic import ValidationError
 
-from skerry.config_islands import IslandsConfig
+from skerry.config import IslandsConfig
 from skerry.errors import RunError, UsageError
-from skerry.islands import wire
+from skerry.islands import codec, wire
 from skerry.islands.syncer import Refused, Syncer
-from skerry.runtime.halt import Halt
-from skerry.training import codec
-from skerry.training.atomic import DiskError
+from skerry.storage.atomic import DiskError
+from skerry.workers.stop_signal import StopSignal
 
 M = TypeVar("M", bound=wire.Message)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 SESSION, NUMBER = "/{session:[0-9a-f]{16}}", "{number:[0-9]{1,9}}"
 
 
-async def serve(syncer: Syncer, config: IslandsConfig, secret: str, stack: AsyncExitStack, halt: Halt) -> str:
+async def serve(
+    syncer: Syncer, config: IslandsConfig, secret: str, stack: AsyncExitStack, stop_signal: StopSignal
+) -> str:
     """Returns the URL."""
 
     @web.middleware
@@ -39,10 +40,12 @@ async def serve(syncer: Syncer, config: IslandsConfig, secret: str, stack: Async
         except ConnectionError:
             raise web.HTTPBadRequest from None
         except DiskError as error:
-            halt.trip(error)
+            stop_signal.set(error)
             raise web.HTTPServiceUnavailable from None
         except OSError as error:  # what is in memory may no longer be what is on disk
-            halt.trip(RunError(f"The syncer cannot write {syncer.weights.folder.path}: {error.strerror or error}."))
+            stop_signal.set(
+                RunError(f"The syncer cannot write {syncer.weights.folder.path}: {error.strerror or error}.")
+            )
             raise web.HTTPServiceUnavailable from None
 
     app = web.Application(middlewares=[guard], client_max_size=2**24)

@@ -11,14 +11,13 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from skerry.config_islands import IslandsConfig
-from skerry.draws import Draws
-from skerry.islands import wire
+from skerry.config import IslandsConfig
+from skerry.data.draws import Draws
+from skerry.islands import codec, wire
 from skerry.islands.merge import SNAPSHOT_EVERY, Globals
-from skerry.telemetry.pool_books import Member, Pool
-from skerry.telemetry.tape import Event, Tape
-from skerry.training import codec
-from skerry.training.atomic import sync
+from skerry.islands.pool_state import IslandState, PoolState
+from skerry.storage.atomic import sync
+from skerry.storage.event_log import Event, EventLog
 
 T = TypeVar("T")
 OFTEN_REFUSED = 3
@@ -39,11 +38,11 @@ class Syncer:
         rounds: int,
         settings: dict[str, Any],
         weights: Globals,
-        tape: Tape,
+        tape: EventLog,
         device: Executor,
     ) -> None:
         self._config, self._rounds, self._settings, self.weights = config, rounds, settings, weights
-        self._tape, self._device, self._pool = tape, device, Pool()
+        self._tape, self._device, self._pool = tape, device, PoolState()
         self._clock = asyncio.get_running_loop().time
         self._heard: dict[str, float] = {}
         self._refusals: Counter[str] = Counter()  # in a row, by name
@@ -151,7 +150,7 @@ class Syncer:
             raise self.refuse(member.name, 409, "its final weights are not the syncer's.")
         self._remove(session, request.reason)
 
-    def member(self, session: str) -> Member:
+    def member(self, session: str) -> IslandState:
         """Any request of an island's renews its lease."""
         if session not in self._pool.members:
             raise Refused(410, "its lease has expired.")
@@ -200,7 +199,7 @@ class Syncer:
             "final_digest": self._final_digest,
         }
 
-    def _absent(self) -> list[Member]:
+    def _absent(self) -> list[IslandState]:
         """Those that train and have no push waiting. One that is still fetching the weights has leased nothing."""
         return [
             member for member in self._pool.members.values() if member.granted and member.push not in self._pool.pending

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
-from skerry.config_islands import Name
+from skerry.config.islands import Name
 from skerry.errors import UsageError
 
 PROTOCOL = 2

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skerry.models import compiled, lora
-from skerry.models.blocks import recurring
+from skerry.kernels import availability
+from skerry.kernels.aligned_memory import recurring
+from skerry.models import lora
 from skerry.models.projections import Prepare, Projection
 
 Piece = tuple[Any, Tensor | None]  # some rows of the weights, and their bias
@@ -18,7 +19,11 @@ def frozen(linears: Sequence[nn.Linear], piece_rows: int | None = None) -> "Fuse
     """The fastest kind for the device and type of these weights."""
     weight = linears[0].weight
     is_fp32, has_onednn = weight.dtype == torch.float32, weight.is_cpu and torch.backends.mkldnn.is_available()
-    if is_fp32 and torch.backends.cpu.get_cpu_capability() == "AVX2" and (loops := compiled.loops("decode", weight)):
+    if (
+        is_fp32
+        and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        and (loops := availability.loops("decode", weight))
+    ):
         return StreamedProjection(linears, loops)
     can_pack = has_onednn and (is_fp32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
     if not is_fp32 and any(hasattr(linear, "lora_A") for linear in linears):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skerry.models import compiled
-from skerry.models.attention import compute_dtype
+from skerry.attention.interface import compute_dtype
+from skerry.kernels import availability
 from skerry.models.projections import add_product_
 
 CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # a CPU's chunk stays in its cache
@@ -87,7 +87,7 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
     ) -> tuple[Tensor, Tensor]:
         chosen = hidden.new_zeros(len(rows), dtype=torch.float32)
-        logsumexps, means, ctx.kept, loops = [], [], {}, compiled.loops("row", hidden)
+        logsumexps, means, ctx.kept, loops = [], [], {}, availability.loops("row", hidden)
         for chunk in _chunks(hidden, weight, targets):
             logits = transform.apply_(chunk.raw(hidden, weight, bias), temperature)
             chosen = torch.where(chunk.inside, logits[rows, chunk.columns], chosen)

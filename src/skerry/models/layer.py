@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skerry.models import compiled
-from skerry.models.attention import Attention, run_attention, window_of
-from skerry.models.kernels import Scoring
+from skerry.attention.dense_block import Scoring
+from skerry.attention.interface import Attention, run_attention, window_of
+from skerry.kernels import availability
 from skerry.models.projections import Projection
 
 LLAMA_LIKE = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
@@ -63,13 +63,13 @@ class FastLayer:
         return _added(x, self._down(_gated, gate, up)[0])
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        if loops := compiled.loops("row", x):
+        if loops := availability.loops("row", x):
             return loops.norm(x.float(), weight, self._epsilon)
         return nn.functional.rms_norm(x.float(), weight.shape, weight, self._epsilon)
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    if loops := compiled.loops("row", gate):
+    if loops := availability.loops("row", gate):
         return loops.gated(gate, up)
     return nn.functional.silu(gate) * up if torch.is_grad_enabled() else nn.functional.silu(gate).mul_(up)
 
@@ -80,7 +80,7 @@ def _added(x: Tensor, change: Tensor) -> Tensor:
 
 def _rotate(cos: Tensor, sin: Tensor, *heads: Tensor, direction: int = 1) -> list[Tensor]:
     """`cos` and `sin` are [1, tokens, dim], and `heads` are [tokens, heads, dim]."""
-    if loops := compiled.loops("row", heads[0]):
+    if loops := availability.loops("row", heads[0]):
         return loops.rotate(cos, sin, heads, direction)
     half = cos.shape[-1] // 2
     cos, sin = cos.transpose(0, 1), sin.transpose(0, 1)[..., :half]

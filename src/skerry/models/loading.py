@@ -13,9 +13,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from skerry.config_algorithm import LoraConfig
+from skerry.config import LoraConfig
 from skerry.errors import UsageError, first_line, is_out_of_memory, suggestion
-from skerry.runtime.allocator import outside_the_heap
+from skerry.workers.allocator import outside_the_heap
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 UNSTATED_CONTEXT = 2**20  # for a model that has no limit of its own, such as one without position embeddings

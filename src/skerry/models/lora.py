@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skerry.config_algorithm import LoraConfig
+from skerry.attention.interface import compute_dtype
+from skerry.config import LoraConfig
 from skerry.errors import UsageError, first_line, suggestion
-from skerry.models.attention import compute_dtype
 from skerry.models.loading import ModelSpec, load_model
 from skerry.models.routers import routers
 

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from skerry.models import lora, proofs, stems
-from skerry.models.attention import Attention
-from skerry.models.forest import Forest, Ints
+from skerry.attention import shared_prefix
+from skerry.attention.interface import Attention
+from skerry.attention.prefix_tree import Ints, PrefixTree
+from skerry.attention.shared_prefix import SharedPrefix, SharedPrefixAttention
+from skerry.models import lora, verify
 from skerry.models.frozen_projections import FusedProjection, PackedProjection, frozen
 from skerry.models.head import LOG_PROB_FLOOR, chunked_logprobs
 from skerry.models.loading import DTYPES, ModelSpec, load_model, load_processor
-from skerry.models.stems import Stem, StemAttention
 from skerry.models.vision import Vision
-from skerry.runtime.allocator import tune_memory
+from skerry.workers.allocator import tune_memory
 
 HEAD_PIECE_ROWS = 2048  # pieces fit in the memory that the trainer has freed, where the whole would come on top of it
 
@@ -28,12 +29,12 @@ HEAD_PIECE_ROWS = 2048  # pieces fit in the memory that the trainer has freed, w
 class Packed:
     """A forest of tokens, and what to score: term i is token `targets[i]` after node `parents[i]`."""
 
-    forest: Forest
+    forest: PrefixTree
     parents: Ints
     targets: Ints
     images: Mapping[str, bytes]
-    stem: Stem | None = None  # it holds the first nodes, none of which is a parent. The caller closes it
-    opens: Stem | None = None
+    stem: SharedPrefix | None = None  # it holds the first nodes, none of which is a parent. The caller closes it
+    opens: SharedPrefix | None = None
 
 
 class Scores(NamedTuple):
@@ -53,20 +54,20 @@ class Policy(nn.Module):
         self.model = load_model(spec)
         self.device = torch.device(spec.device)
         self.dtype = DTYPES[spec.precision]
-        self.rope_switch = proofs.rope_switch(self.model.config.get_text_config())
+        self.rope_switch = verify.rope_switch(self.model.config.get_text_config())
         self.processor = load_processor(spec)
         self._vision = Vision(self.model, self.processor) if self.processor else None
         vars(self)["adapter"] = spec.lora and lora.attach(self.model, spec)  # not as a child: it wraps the model
         self._fused: list[FusedProjection] = []
         self._max_context_tokens = spec.max_context_tokens
         self.recomputes = False
-        self.prefilled: Stem | None = None  # whoever changes the weights with no forward must drop it
+        self.prefilled: SharedPrefix | None = None  # whoever changes the weights with no forward must drop it
         if not spec.share:  # a share cannot run until it is sharded
             self.prove()
 
     def prove(self) -> None:
-        self._transform = proofs.prove_head(self.model)
-        self.why_unshared = proofs.try_sharing(self.model, self._max_context_tokens, self._vision)
+        self._transform = verify.prove_head(self.model)
+        self.why_unshared = verify.try_sharing(self.model, self._max_context_tokens, self._vision)
 
     @property
     def shares(self) -> bool:
@@ -98,11 +99,11 @@ class Policy(nn.Module):
 
     def prefill(self, ids: Ints, images: Mapping[str, bytes]) -> list[Tensor]:
         """Each layer's keys, then its values, to read only. The next forward with gradients can use this work."""
-        self.prefilled, stem = None, Stem(ids, None)
+        self.prefilled, stem = None, SharedPrefix(ids, None)
         with torch.inference_mode(False), torch.enable_grad():
             self._open(stem, images)
         self.prefilled = stem
-        return [state.detach().to(self.dtype) for state in stem.stand_ins]
+        return [state.detach().to(self.dtype) for state in stem.detached_kv]
 
     def inputs(
         self, ids: Ints, positions: Ints, attention: Attention | None, images: Mapping[str, bytes]
@@ -161,7 +162,7 @@ class Policy(nn.Module):
         # As under the trainer's autocast, the residual stream is fp32.
         self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.float())
         if self.shares:
-            self._fused = proofs.swap_layers(self.model, frozen)
+            self._fused = verify.swap_layers(self.model, frozen)
         if self._transform is not None:
             self._fused.append(frozen([head], HEAD_PIECE_ROWS))
             head.forward = self._fused[-1].linear
@@ -186,14 +187,14 @@ class Policy(nn.Module):
 
     def _laid_out(self, packed: Packed) -> tuple[dict[str, Any], Tensor, Tensor]:
         """The model's arguments, the terms' distinct parents, and each term's place among those."""
-        forest, stem, held = packed.forest, packed.stem, stems.length(packed.stem)
+        forest, stem, held = packed.forest, packed.stem, shared_prefix.length(packed.stem)
         if self.prefilled and torch.is_grad_enabled():
-            for each in stems.lineage(stem):
+            for each in shared_prefix.lineage(stem):
                 each.adopt(self.prefilled)
             self.prefilled = None
-        if stem and not stem.stand_ins:
+        if stem and not stem.detached_kv:
             self._open(stem, packed.images)
-        attention = StemAttention(forest, stem, packed.opens) if self.shares else None
+        attention = SharedPrefixAttention(forest, stem, packed.opens) if self.shares else None
         nodes, rows = np.unique(packed.parents - held, return_inverse=True)
         inputs = self.inputs(forest.tokens()[held:], forest.positions()[held:], attention, packed.images)
         wanted = self.tensor(nodes)
@@ -201,9 +202,9 @@ class Policy(nn.Module):
             attention.wanted = wanted
         return inputs, wanted, self.tensor(rows)
 
-    def _open(self, stem: Stem, images: Mapping[str, bytes]) -> None:
+    def _open(self, stem: SharedPrefix, images: Mapping[str, bytes]) -> None:
         last = np.array([len(stem.ids) - 1])
-        self.hidden(Packed(Forest([stem.ids]), last, last, images, stem.parent, opens=stem))
+        self.hidden(Packed(PrefixTree([stem.ids]), last, last, images, stem.parent, opens=stem))
 
     def _autocast(self) -> torch.autocast:
         # Each weight is used once a forward, so a cache of their casts would only hold memory.

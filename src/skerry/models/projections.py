@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skerry.attention.interface import compute_dtype
 from skerry.models import lora
-from skerry.models.attention import compute_dtype
 
 Prepare = Callable[..., Tensor]
 

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from skerry import images
-from skerry.models.forest import Ints
+from skerry.attention.prefix_tree import Ints
+from skerry.chat import images
 
 KEPT_FEATURES = 2**26  # numbers
 

@@ -4,10 +4,10 @@ import dataclasses
 import hashlib
 from pathlib import Path
 
-from skerry.config_data import Source
+from skerry.config import Source
 from skerry.errors import RunError, UsageError
 from skerry.records import Episode, Group, Task
-from skerry.telemetry import log, store, tape
+from skerry.storage import episode_store, event_log, json_lines
 
 
 class BestEpisodes:
@@ -15,11 +15,11 @@ class BestEpisodes:
 
     def __init__(self, source: Source, min_reward: float | None, cast: int) -> None:
         self.folder, self.weight, self._cast = Path(source.path), source.weight, cast
-        events = tape.read(self.folder)
-        start = tape.last_start(events)
+        events = event_log.read(self.folder)
+        start = event_log.last_start(events)
         self.vocabulary: str = start.get("vocabulary", "")  # empty if damage took it
         name, least = ("success", start["success_threshold"]) if min_reward is None else ("reward", min_reward)
-        self._stored = store.StoredGroups(self.folder, "train")
+        self._stored = episode_store.StoredGroups(self.folder, "train")
         settled = [event for event in events if event["event"] == "group_settled"]
         self._ids = {event["stored"]: event["group"] for event in settled}
         scored = [
@@ -51,14 +51,14 @@ class BestEpisodes:
         offset, index = task.row["stored"]
         return self._group(offset).episodes[index]
 
-    def _is_stored(self, settled: tape.Event) -> bool:
-        place = store.Place(settled["stored"], settled["group"])
+    def _is_stored(self, settled: event_log.Event) -> bool:
+        place = episode_store.Place(settled["stored"], settled["group"])
         if not (is_stored := self._stored.has(place)):
-            log.warn(self._stored.skipped(place))
+            json_lines.warn(self._stored.skipped(place))
         return is_stored
 
     def _group(self, offset: int) -> Group:
-        place = store.Place(offset, self._ids[offset])
+        place = episode_store.Place(offset, self._ids[offset])
         if not (group := self._stored.get(place)):
             raise RunError(f"{self._stored.loss(place)}. It was sound when this run started.")
         return group

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from skerry.draws import Draws
+from skerry.data.draws import Draws
 from skerry.records import Group, GroupDrop, Task
-from skerry.telemetry import store
-from skerry.telemetry.books import Books
-from skerry.telemetry.tape import Event, Tape
+from skerry.storage import episode_store
+from skerry.storage.audit import GroupAudit
+from skerry.storage.event_log import Event, EventLog
 
 ResumeDrop = Literal["outdated", "surplus"]
 DRAWN_AGAIN = {"stale": 1, "outdated": 0, "surplus": 0}  # by how much the task's attempt rises
@@ -16,7 +16,7 @@ DRAWN_AGAIN = {"stale": 1, "outdated": 0, "surplus": 0}  # by how much the task'
 class Ledger:
     """The open groups and the place in the task order."""
 
-    def __init__(self, tape: Tape, episodes: store.Store) -> None:
+    def __init__(self, tape: EventLog, episodes: episode_store.Store) -> None:
         self._tape, self._episodes = tape, episodes
         self.step = 0
         self.open: dict[str, Group] = {}  # oldest first
@@ -84,7 +84,7 @@ class Ledger:
             self.step = snapshot["step"]
             self.draws = Draws(snapshot["next_position"], [(place, attempt) for place, attempt in snapshot["returned"]])
             for position, attempt, name, offset in _waiting(snapshot):
-                group = None if offset is None else store.load(self._episodes.folder, "train", offset)
+                group = None if offset is None else episode_store.load(self._episodes.folder, "train", offset)
                 if group and group.id == name and offset is not None:
                     self.open[name] = group
                     self.settled[name] = offset
@@ -92,7 +92,7 @@ class Ledger:
                     self.draws.add([position], attempt)
         # A lost group's task is drawn again with the same seeds, so only the id tells the two apart.
         self._suffix = f"-r{1 + sum(event['event'] == 'run_resumed' for event in history)}"
-        for name in Books(history).pending:
+        for name in GroupAudit(history).pending:
             if name not in self.open:
                 self._tape.write("group_dropped", group=name, reason="interrupted")
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from skerry.errors import UsageError
 from skerry.records import Group
 from skerry.rollout.ledger import Ledger
-from skerry.telemetry import log, store, tape
-from skerry.telemetry.books import Books
+from skerry.storage import episode_store, event_log, json_lines
+from skerry.storage.audit import GroupAudit
 
 
 class Recording:
@@ -14,24 +14,26 @@ class Recording:
 
     def __init__(self, folder: Path, temperature: float, steps: int | None = None) -> None:
         """`steps` is how many of them will be replayed, if not all."""
-        events = tape.read(folder)
-        self._stored = store.StoredGroups(folder, "train")
+        events = event_log.read(folder)
+        self._stored = episode_store.StoredGroups(folder, "train")
         self._places = _sound_steps(events, self._stored, folder)
         self.steps = len(self._places)
         if not self.steps:
             raise UsageError(f"replay: {folder} has no trained step that can be read.")
         self.has_images = any(episode.images for group in self.groups(1) for episode in group.episodes)
-        self.vocabulary: str = tape.last_start(events).get("vocabulary", "")  # empty if damage took it
+        self.vocabulary: str = event_log.last_start(events).get("vocabulary", "")  # empty if damage took it
         _check_temperature(events, temperature, min(steps or self.steps, self.steps))
 
     def groups(self, step: int) -> list[Group]:
         return [group for place in self._places[step - 1] if (group := self._stored.get_or_warn(place))]
 
 
-def _sound_steps(events: list[tape.Event], stored: store.StoredGroups, folder: Path) -> list[list[store.Place]]:
+def _sound_steps(
+    events: list[event_log.Event], stored: episode_store.StoredGroups, folder: Path
+) -> list[list[episode_store.Place]]:
     """The groups of each step, up to the first step that damage has taken whole. It says what is lost."""
-    books = Books(events)
-    steps: list[list[store.Place]] = []
+    books = GroupAudit(events)
+    steps: list[list[episode_store.Place]] = []
     for event in (event for event in events if event["event"] == "step_trained"):
         step = len(steps) + 1
         if event["step"] < step:  # the line of the resume that voided them is lost
@@ -41,18 +43,18 @@ def _sound_steps(events: list[tape.Event], stored: store.StoredGroups, folder: P
         if event["step"] > step or not places:
             break
         if len(places) < len(event["groups"]):
-            log.warn(
+            json_lines.warn(
                 f"replay: step {step} of {folder} has lost {len(event['groups']) - len(places)} of its groups to "
                 "damage. It is trained on the others, so the weights will differ from that run's."
             )
         steps.append(places)
     reached = (event["step"] for event in events if event["event"] in ("step_trained", "checkpoint_saved"))
     if max(reached, default=0) > len(steps):
-        log.warn(f"replay: step {len(steps) + 1} of {folder} is lost to damage, so the replay ends before it.")
+        json_lines.warn(f"replay: step {len(steps) + 1} of {folder} is lost to damage, so the replay ends before it.")
     return steps
 
 
-def _check_temperature(events: list[tape.Event], temperature: float, steps: int) -> None:
+def _check_temperature(events: list[event_log.Event], temperature: float, steps: int) -> None:
     """Refuse a recording with a trained group that was sampled at another temperature. A resume may change it."""
     current = None
     sampled_at: dict[str, float | None] = {}  # by group

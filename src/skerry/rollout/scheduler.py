@@ -17,7 +17,7 @@ from skerry.config import RolloutConfig
 from skerry.records import Group, Task
 from skerry.rollout.ledger import Ledger
 from skerry.rollout.triage import Triage
-from skerry.runtime.halt import Halt
+from skerry.workers.stop_signal import StopSignal
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Scheduler:
         plan: Plan,
         play: Callable[[Group], Awaitable[None]],
         ledger: Ledger,
-        halt: Halt,
+        stop_signal: StopSignal,
         cleanup_seconds: float,
     ) -> None:
-        self._config, self._plan, self._play, self._ledger, self._halt = config, plan, play, ledger, halt
+        self._config, self._plan, self._play, self._ledger, self._stop_signal = config, plan, play, ledger, stop_signal
         self._triage = Triage(config, ledger.notice)
         self._version, self._cleanup_seconds = ledger.step, cleanup_seconds
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -67,7 +67,7 @@ class Scheduler:
             return self._end()
         self._is_sampling = True
         self._fill()
-        batch = await self._halt.guard(self._wait_for_batch())
+        batch = await self._stop_signal.guard(self._wait_for_batch())
         if not batch:
             return self._end()
         # A resume starts a lost group after its finished peers, and that must not change how the batch is cut.
@@ -103,7 +103,7 @@ class Scheduler:
     def _fill(self) -> None:
         horizon = min(self._version + self._config.max_staleness + 1, self._plan.steps or math.inf)
         while len(self._ledger.open) < (horizon - self._ledger.step) * self._config.groups_per_step:
-            if self._halt.reason or not (drawn := self._ledger.draws.draw(self._plan.positions)):
+            if self._stop_signal.reason or not (drawn := self._ledger.draws.draw(self._plan.positions)):
                 return
             group = self._ledger.start(self._plan.task_at(drawn[0]), drawn[1], self._version, self._config.group_size)
             self._triage.started(group.id)
@@ -125,7 +125,7 @@ class Scheduler:
             self._fill()
             self._changed.set()
         except Exception as error:
-            self._halt.trip(error)
+            self._stop_signal.set(error)
 
     async def _wait_for_batch(self) -> list[Group]:
         ledger, clock = self._ledger, asyncio.get_running_loop().time

@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
+from skerry.storage.event_log import Event
 from skerry.telemetry.eval_scores import EvalScores
-from skerry.telemetry.tape import Event
 
 Scoring = Mapping[str, str | None]  # each evaluation set's digest: see `Start.scoring`
 

@@ -8,10 +8,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from skerry import __version__, config_file
-from skerry.config import Config
+from skerry import __version__
+from skerry.config import Config, credentials, loading
 from skerry.errors import UsageError
-from skerry.runtime import credentials
 
 Stored = dict[str, Any]  # by dotted key
 Changes = dict[str, list[Any]]  # each key's value before and now
@@ -71,7 +70,7 @@ def flatten(settings: Mapping[str, Any]) -> Stored:
 
 def refuse_placeholders(config: Config) -> None:
     """A run's own config.toml can be given as the settings, once the values that it lacks are put back."""
-    for key, value in _leaves("", config_file.plain(config)):
+    for key, value in _leaves("", loading.plain(config)):
         if credentials.PLACEHOLDER.search(str(value)):
             raise UsageError(f"{key}: a run's folder does not store this value. Give it, or use your own config file.")
 
@@ -80,7 +79,7 @@ def compare(before: Stored, now: Stored) -> Changes:
     """What differs, if `before` is known. A setting that an earlier release lacked had its default then."""
     if not before:
         return {}
-    defaults = {key: field.default for key, field in config_file.fields() if field.default not in ([], {})}
+    defaults = {key: field.default for key, field in loading.fields() if field.default not in ([], {})}
     before = defaults | {key: now[key] for key in CONTENTS if key in now} | before
     now = defaults | now
     return {key: [before.get(key), now.get(key)] for key in before | now if before.get(key) != now.get(key)}
@@ -88,7 +87,7 @@ def compare(before: Stored, now: Stored) -> Changes:
 
 def that_matter(changed: Changes, config: Config, last_start: Mapping[str, Any]) -> Changes:
     """The user's changes that could alter a result. A default that a new release has changed is none of them."""
-    given = flatten(config_file.plain(config, given_only=True))
+    given = flatten(loading.plain(config, given_only=True))
     is_same_release = last_start.get("skerry") == __version__
     return {
         key: [before, now]

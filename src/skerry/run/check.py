@@ -8,21 +8,23 @@ from collections.abc import Callable
 import psutil
 import torch
 
-from skerry.agents.messages import normalise, opening
+from skerry.chat.messages import normalise, opening
 from skerry.config import Config
 from skerry.data.order import TaskOrder
 from skerry.errors import ContextOverflow, Refusal, RunError
 from skerry.records import Group, Task
 from skerry.run import memory
-from skerry.run.actor import Actor
 from skerry.run.inputs import Inputs
 from skerry.run.model_files import ModelFiles
+from skerry.run.rollout_runner import RolloutRunner
 
 MEASURED_PROMPTS = 500
 SHOWN_CHARACTERS = 2000
 
 
-async def check(config: Config, inputs: Inputs, files: ModelFiles, actor: Actor, say: Callable[..., None]) -> None:
+async def check(
+    config: Config, inputs: Inputs, files: ModelFiles, actor: RolloutRunner, say: Callable[..., None]
+) -> None:
     """Raises if the group could not be trained."""
     order, rollout = TaskOrder(inputs.train_sets, config.seed, config.data.shuffle), config.rollout
     held_out = "".join(f", {len(tasks):,} in eval/{name}" for name, tasks in inputs.eval_sets.items())

@@ -6,10 +6,9 @@ from skerry import rewards
 from skerry.agents import environments, own_loop
 from skerry.agents.reward_parts import RewardParts
 from skerry.answers import golds
-from skerry.config_agent import AgentConfig
-from skerry.config_data import DataConfig
+from skerry.config import AgentConfig, DataConfig
 from skerry.data.rows import Row
-from skerry.runtime.functions import Signature
+from skerry.workers.functions import Signature
 
 GOLD_READERS = ((rewards.math, golds.math_options), (rewards.exact, golds.options))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skerry.errors import RunError
-from skerry.telemetry.tape import Event
+from skerry.storage.event_log import Event
 
 MOST_FAILED_STEPS = 3  # in a row
 

@@ -11,42 +11,46 @@ from typing import Any
 import torch
 
 from skerry.config import Config
-from skerry.engines.batcher import Batcher
-from skerry.engines.embedded import EmbeddedEngine
+from skerry.engines.embedded.batcher import Batcher
+from skerry.engines.embedded.engine import EmbeddedEngine
 from skerry.engines.protocol import Engine
 from skerry.errors import RunError
 from skerry.models import loading
-from skerry.runtime.halt import Halt
-from skerry.runtime.hosts import Host, ProcessHost, ThreadHost, WorkerDied, WorkerError
-from skerry.training.team import ranks_here
+from skerry.training.distributed.rank_group import ranks_here
+from skerry.workers.rpc import ProcessClient, RpcClient, ThreadClient, WorkerDied, WorkerError
+from skerry.workers.stop_signal import StopSignal
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class RunContext:
     """What the parts of a run are started on."""
 
     stack: AsyncExitStack
     device: Executor
-    halt: Halt
+    stop_signal: StopSignal
     notice: Callable[[str], None]
 
 
-async def start_embedded(config: Config, spec: loading.ModelSpec, tokenizer: Any, version: int, stage: Stage) -> Engine:
+async def start_embedded(
+    config: Config, spec: loading.ModelSpec, tokenizer: Any, version: int, stage: RunContext
+) -> Engine:
     arguments = (config.engine, tokenizer, version)
     if config.engine.placement == "colocated":
-        core: Host = await ThreadHost.start(stage.device, Batcher, spec, *arguments)
+        core: RpcClient[Any] = await ThreadClient.start(stage.device, Batcher, spec, *arguments)
     else:
         core = await _start_apart(config, spec, arguments, stage)
     stage.stack.push_async_callback(core.close)
-    capacity, why_unshared = await core.call("describe")
+    capacity, why_unshared = await core.call_by_name("describe")
     if why_unshared:
         stage.notice(f"This model runs on its own forward and shares no prefixes, because {why_unshared}.")
-    engine = EmbeddedEngine(core, capacity, stage.halt.trip)
+    engine = EmbeddedEngine(core, capacity, stage.stop_signal.set)
     stage.stack.callback(engine.close)
     return engine
 
 
-async def _start_apart(config: Config, spec: loading.ModelSpec, arguments: tuple[Any, ...], stage: Stage) -> Host:
+async def _start_apart(
+    config: Config, spec: loading.ModelSpec, arguments: tuple[Any, ...], stage: RunContext
+) -> RpcClient[Any]:
     where, device = config.engine.device, stage.device
     if where == "auto":
         where = "cpu" if spec.device == "cpu" else f"cuda:{(spare_gpus(config, spec) or [0])[0]}"
@@ -58,7 +62,7 @@ async def _start_apart(config: Config, spec: loading.ModelSpec, arguments: tuple
         stage.stack.callback(device.submit, torch.set_num_threads, threads)
     spec = dataclasses.replace(spec, device=where, precision=loading.choose_precision(config.precision, where))
     try:
-        return await ProcessHost.start(_batcher_apart, cores, spec, *arguments)
+        return await ProcessClient.start(_batcher_apart, cores, spec, *arguments)
     except (WorkerDied, WorkerError) as error:
         raise RunError(f"The engine did not start: {error}") from None
 

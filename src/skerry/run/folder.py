@@ -8,8 +8,8 @@ from typing import Any
 
 import tomli_w
 
-from skerry import __version__, config_file
-from skerry.config import Config
+from skerry import __version__
+from skerry.config import Config, credentials, loading
 from skerry.errors import UsageError
 from skerry.rollout import waiting
 from skerry.rollout.ledger import Ledger, untrained
@@ -18,11 +18,10 @@ from skerry.run import changes, format_1
 from skerry.run.changes import Effect
 from skerry.run.ownership import Ownership
 from skerry.run.start import Fixed, Start, refuse_changes
-from skerry.runtime import credentials
-from skerry.telemetry import tape
+from skerry.storage import event_log
+from skerry.storage.atomic import write_atomically
+from skerry.storage.episode_store import Store
 from skerry.telemetry.console import Console
-from skerry.telemetry.store import Store
-from skerry.training.atomic import write_atomically
 from skerry.training.checkpoints import Checkpoints
 
 LAST_EVENTS = ("run_finished", "run_stopped", "elastic_leave")  # of a start that was not killed
@@ -42,8 +41,8 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.checkpoint = self.checkpoints.newest
         self.step = self.checkpoint.step if self.checkpoint else 0  # that the run goes on from
-        self.history: list[tape.Event] = []
-        self.last_start: tape.Event = {}
+        self.history: list[event_log.Event] = []
+        self.last_start: event_log.Event = {}
         self.is_finished = False
         self._config = start.config
         self._plan = plan
@@ -53,7 +52,7 @@ class RunFolder:
         self._fixed_before: Fixed = {}
         self._changes: changes.Changes = {}
         self._places = 0  # for groups, in the steps so far
-        if (self.path / tape.TAPE_FILE).exists():
+        if (self.path / event_log.TAPE_FILE).exists():
             self._look_back()
 
     def check_model(self, vocabulary: str, sees_images: bool) -> None:
@@ -64,14 +63,14 @@ class RunFolder:
         self._fixed_by_files = read
 
     @contextmanager
-    def open(self, console: Console, facts: dict[str, Any]) -> Iterator[tuple[tape.Tape, Ledger, Store]]:
+    def open(self, console: Console, facts: dict[str, Any]) -> Iterator[tuple[event_log.EventLog, Ledger, Store]]:
         """The event log, the ledger as of the checkpoint, and the store for evaluations.
 
         `facts` are more fields for the event that records this start.
         """
         self.ownership.check()
         facts = facts | {
-            "format": tape.FORMAT,
+            "format": event_log.FORMAT,
             "skerry": __version__,
             "step": self.step,
             "steps": self.steps,
@@ -83,8 +82,8 @@ class RunFolder:
         if self.start.began_in_format_1:
             facts["began_in_format_1"] = True
         with ExitStack() as stack:
-            events = stack.enter_context(tape.Tape(self.path, console))
-            self.ownership.hold(tape.TAPE_FILE)
+            events = stack.enter_context(event_log.EventLog(self.path, console))
+            self.ownership.hold(event_log.TAPE_FILE)
             ledger = Ledger(events, stack.enter_context(Store(self.path, "train")))
             self.checkpoints.set_aside_damaged()
             if self.history:
@@ -123,27 +122,27 @@ class RunFolder:
             ledger.step = self.step
 
     def _look_back(self) -> None:
-        if not tape.reaches(self.path, self._offset, self.step):
+        if not event_log.reaches(self.path, self._offset, self.step):
             raise UsageError(
-                f"{self.path / tape.TAPE_FILE} is shorter than its checkpoint says. Restore the whole file."
+                f"{self.path / event_log.TAPE_FILE} is shorter than its checkpoint says. Restore the whole file."
             )
         if self._is_island:  # its steps live on in the pool's weights, so a resume voids none
-            self._offset = tape.end(self.path)
-        self.history = tape.read(self.path, void_from=self._offset)
+            self._offset = event_log.end(self.path)
+        self.history = event_log.read(self.path, void_from=self._offset)
         if self._is_island:
             self.step = max((e["step"] for e in self.history if e["event"] == "step_trained"), default=0)
-        self.last_start = tape.last_start(self.history) if self.history else {}
+        self.last_start = event_log.last_start(self.history) if self.history else {}
         settings = earlier_settings(self.path, self.last_start)
         self._changes = changes.compare(settings, self.start.settings)
         self._count_steps(settings.get("rollout.groups_per_step", self._config.rollout.groups_per_step))
 
         has_model = (self.path / "model").exists()
         has_joined = any(event["event"] == "elastic_join" for event in self.history)
-        if self.checkpoint or has_model or has_joined or tape.is_syncers(self.last_start):
+        if self.checkpoint or has_model or has_joined or event_log.is_syncers(self.last_start):
             self._fixed_before = self._earlier_fixed()
             refuse_changes(self._fixed_before, self.start.fixed, self.path)
 
-        last = tape.last_event(self.path)
+        last = event_log.last_event(self.path)
         self._was_killed = last.get("event") not in LAST_EVENTS
         if has_model and last.get("event") == "run_finished" and not self._is_extended(last):
             self.is_finished = not self._has_reports_to_redo(last)
@@ -174,12 +173,12 @@ class RunFolder:
         assert self._plan is not None
         return min([self._state["next_position"], *untrained(self._state)]) < (self._plan.positions or 0)
 
-    def _is_extended(self, finished: tape.Event) -> bool:
+    def _is_extended(self, finished: event_log.Event) -> bool:
         if self._plan and self._plan.positions and self._state:
             return self._has_tasks_left()
         return self.steps > finished["steps" if self._is_island or not self._state else "step"]
 
-    def _has_reports_to_redo(self, finished: tape.Event) -> bool:
+    def _has_reports_to_redo(self, finished: event_log.Event) -> bool:
         """Whether a finished run is asked to evaluate or export in another way. Any other difference is refused."""
         differences = changes.that_matter(self._changes, self._config, self.last_start)
         if self.steps == finished["steps"]:
@@ -208,20 +207,20 @@ def already_finished(folder: Path, differences: changes.Changes, length: str) ->
     )
 
 
-def earlier_settings(folder: Path, last_start: tape.Event) -> changes.Stored:
+def earlier_settings(folder: Path, last_start: event_log.Event) -> changes.Stored:
     """The settings of the last start. Empty if they are lost."""
     return last_start.get("settings") or changes.flatten(format_1.read_settings(folder))
 
 
 def write_settings(folder: Path, config: Config) -> None:
-    write_atomically(folder / "config.toml", tomli_w.dumps(credentials.withhold(config_file.plain(config))))
+    write_atomically(folder / "config.toml", tomli_w.dumps(credentials.withhold(loading.plain(config))))
 
 
 def began_in_format_1(config: Config) -> bool:
     """Whether this start goes on from steps that were trained in format 1, which read the data in another way."""
     folder = Path(config.output or "")
-    if not (config.output and tape.is_run(config.output) and tape.first_event(folder).get("format") == 1):
+    if not (config.output and event_log.is_run(config.output) and event_log.first_event(folder).get("format") == 1):
         return False
-    last_start = tape.last_start(tape.read(folder))
+    last_start = event_log.last_start(event_log.read(folder))
     has_steps = bool(config.islands.syncer) or any(folder.glob("checkpoints/step-*"))
     return has_steps and (last_start.get("format") == 1 or last_start.get("began_in_format_1", False))

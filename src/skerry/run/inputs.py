@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from skerry.agents.cast import Cast
-from skerry.config import Config
-from skerry.config_agent import AgentConfig
-from skerry.config_data import Source
+from skerry.agents.setup import AgentSetup
+from skerry.config import AgentConfig, Config, Source
 from skerry.data import holdout
 from skerry.data.order import TaskOrder, Tasks
 from skerry.data.tasks import TaskSet
@@ -30,7 +28,7 @@ class Inputs:
         check_model_folder(config.model)
         self._began_in_format_1 = began_in_format_1
         self._config, data = config, config.data
-        self.casts: list[Cast] = []
+        self.casts: list[AgentSetup] = []
         self._sections: list[AgentConfig] = []
         is_blank = not data.train and bool(config.agent.env or config.agent.run)
         train: list[Source | int] = [1] if is_blank else [*data.train]
@@ -59,7 +57,7 @@ class Inputs:
         section = section.model_copy(update={"success_threshold": config.agent.success_threshold})
         if section not in self._sections:
             self._sections.append(section)
-            self.casts.append(Cast(section, config.data.system, config.debug, config.is_scored))
+            self.casts.append(AgentSetup(section, config.data.system, config.debug, config.is_scored))
         index = self._sections.index(section)
         cast = self.casts[index]
         check = ColumnChecks(section, config.data).problem

@@ -5,10 +5,10 @@ import dataclasses
 import torch
 
 from skerry.config import Config
-from skerry.engines.batcher import cache_bytes_a_token, default_cache_tokens
+from skerry.engines.embedded.batcher import cache_bytes_a_token, default_cache_tokens
 from skerry.models import loading, lora
+from skerry.training.distributed.rank_group import torchrun_ranks
 from skerry.training.packing import default_budget
-from skerry.training.team import torchrun_ranks
 
 PROCESS_BYTES = 7 * 10**8  # Python, torch, transformers and Numba
 

@@ -5,11 +5,11 @@ import hashlib
 import json
 from typing import Any
 
+from skerry.chat.vocabulary import CheckedRenderer
 from skerry.config import Config
 from skerry.errors import UsageError
 from skerry.models import loading
 from skerry.records import derive_seed
-from skerry.run.vocabulary import CheckedRenderer
 
 
 class ModelFiles:

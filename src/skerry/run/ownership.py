@@ -9,8 +9,8 @@ from pathlib import Path
 import filelock
 
 from skerry.errors import RunError, UsageError
-from skerry.runtime.halt import Halt
-from skerry.telemetry import tape
+from skerry.storage import event_log
+from skerry.workers.stop_signal import StopSignal
 
 OURS = ("config.toml", "episodes", "checkpoints", "model", "adapter", "island")
 WATCH_SECONDS = 1
@@ -41,7 +41,7 @@ class Ownership:
                 "The run has stopped, and writes nothing more there."
             )
 
-    def watch(self, stack: AsyncExitStack, halt: Halt) -> None:
+    def watch(self, stack: AsyncExitStack, stop_signal: StopSignal) -> None:
         """Stop the run soon after the folder is lost, also in the middle of a long step."""
 
         async def keep_checking() -> None:
@@ -50,7 +50,7 @@ class Ownership:
                     await asyncio.sleep(WATCH_SECONDS)
                     self.check()
             except FolderLost as lost:
-                halt.trip(lost)
+                stop_signal.set(lost)
 
         stack.callback(asyncio.create_task(keep_checking()).cancel)
 
@@ -63,7 +63,9 @@ def locked(output: str | None) -> Iterator[Ownership]:
     with ExitStack() as stack:
         ownership = Ownership(path, stack)
         try:
-            if not (path / tape.TAPE_FILE).exists() and (taken := [name for name in OURS if (path / name).exists()]):
+            if not (path / event_log.TAPE_FILE).exists() and (
+                taken := [name for name in OURS if (path / name).exists()]
+            ):
                 raise UsageError(f"output: {path} is not a run's folder, and its {taken[0]} would be overwritten.")
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path / ".lock", timeout=0))

@@ -4,9 +4,8 @@ import asyncio
 from contextlib import AsyncExitStack
 from typing import Any
 
-from skerry import __version__, config_file
-from skerry.config import Config
-from skerry.config_engine import TrainerConfig
+from skerry import __version__
+from skerry.config import Config, TrainerConfig, loading
 from skerry.errors import UsageError
 from skerry.islands import routes, wire
 from skerry.islands.merge import Globals
@@ -20,14 +19,14 @@ from skerry.run.model_files import ModelFiles
 from skerry.run.ownership import Ownership
 from skerry.run.start import Fixed, fixed_weights, refuse_changes, template_digest
 from skerry.run.tracking import track
-from skerry.runtime.device_thread import DeviceThread
-from skerry.runtime.halt import Halt
-from skerry.telemetry import tape
+from skerry.storage import event_log
+from skerry.storage.atomic import atomic_folder
 from skerry.telemetry.console import Console
-from skerry.training.atomic import atomic_folder
+from skerry.training.distributed.ranks import ALONE
 from skerry.training.export import Chat
 from skerry.training.models import Models, Specs
-from skerry.training.ranks import ALONE
+from skerry.workers.device_thread import DeviceThread
+from skerry.workers.stop_signal import StopSignal
 
 # A name that ends in a dot stands for a whole table.
 SHARED = (
@@ -36,7 +35,7 @@ SHARED = (
     *("agent.reward.", "agent.args.", "agent.success", "agent.success_threshold"),
     *("agent.tools", "agent.env", "agent.run"),
     *("rollout.group_size", "rollout.temperature", "rollout.max_new_tokens"),
-    *(key for key, _ in config_file.fields() if key.startswith(("algorithm.", "optimizer."))),
+    *(key for key, _ in loading.fields() if key.startswith(("algorithm.", "optimizer."))),
 )
 # Of those, what a syncer's resume may not change, besides the weights.
 FIXED = ("seed", "data.shuffle", "data.holdout", "vision", "trainer.freeze_router")
@@ -47,7 +46,7 @@ def shared_settings(config: Config, weights: Fixed | None = None) -> dict[str, A
 
     `weights` is `fixed_weights(config)`, if that is at hand.
     """
-    settings = changes.flatten(config_file.plain(config))
+    settings = changes.flatten(loading.plain(config))
     weights = weights or fixed_weights(config)
     shared = {"protocol": wire.PROTOCOL, "chat_template": template_digest(config)}
     shared |= {key: value for key, value in weights.items() if key.endswith("model") or key.startswith("lora.")}
@@ -60,11 +59,11 @@ def shared_settings(config: Config, weights: Fixed | None = None) -> dict[str, A
     return shared
 
 
-def run_syncer(config: Config, ownership: Ownership, console: Console, halt: Halt) -> None:
+def run_syncer(config: Config, ownership: Ownership, console: Console, stop_signal: StopSignal) -> None:
     folder = ownership.path
-    history = tape.read(folder) if tape.is_run(str(folder)) else []
-    last_start = tape.last_start(history) if history else {}
-    stored = changes.flatten(config_file.plain(config))
+    history = event_log.read(folder) if event_log.is_run(str(folder)) else []
+    last_start = event_log.last_start(history) if history else {}
+    stored = changes.flatten(loading.plain(config))
     changed = changes.compare(earlier_settings(folder, last_start), stored)
     trained = fixed_weights(config)
     settings = shared_settings(config, trained)
@@ -91,10 +90,16 @@ def run_syncer(config: Config, ownership: Ownership, console: Console, halt: Hal
     async def main() -> None:
         async with AsyncExitStack() as stack:
             syncer = Syncer(config.islands, config.rounds, settings, weights, events, device)
-            ownership.watch(stack, halt)
+            ownership.watch(stack, stop_signal)
             await syncer.restore(history)
-            url = await routes.serve(syncer, config.islands, wire.token(), stack, halt)
-            facts = {"format": tape.FORMAT, "skerry": __version__, "fixed": fixed, "url": url, "steps": config.rounds}
+            url = await routes.serve(syncer, config.islands, wire.token(), stack, stop_signal)
+            facts = {
+                "format": event_log.FORMAT,
+                "skerry": __version__,
+                "fixed": fixed,
+                "url": url,
+                "steps": config.rounds,
+            }
             facts |= {"step": syncer.round, "success_threshold": config.agent.success_threshold}
             facts |= {"settings": stored} | ({"changes": changed} if history else {})
             events.write("run_resumed" if history else "run_started", tape_offset=events.size, **facts)
@@ -117,9 +122,9 @@ def run_syncer(config: Config, ownership: Ownership, console: Console, halt: Hal
         with atomic_folder(folder / "model") as target:
             models.export(target, Chat(files.renderer.tokenizer, config.chat_template_kwargs), config.export_precision)
 
-    with tape.Tape(folder, console) as events:
-        ownership.hold(tape.TAPE_FILE)
-        device.run(halt.guard(main()), halt)
+    with event_log.EventLog(folder, console) as events:
+        ownership.hold(event_log.TAPE_FILE)
+        device.run(stop_signal.guard(main()), stop_signal)
     console.say(f"Finished. The model is in {folder / 'model'}")
 
 

@@ -26,15 +26,15 @@ from skerry.engines.weights import Weights
 from skerry.errors import UsageError
 from skerry.models import loading, lora
 from skerry.records import derive_seed
-from skerry.run.engines import Stage, spare_gpus
-from skerry.runtime.hosts import ThreadHost
-from skerry.training.outlet import Untrained
+from skerry.run.engines import RunContext, spare_gpus
+from skerry.training.weight_sender import Untrained
+from skerry.workers.rpc import ThreadClient
 
 KINDS: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
 
 
 async def start_remote(
-    config: Config, spec: loading.ModelSpec, tokenizer: Any, is_trained: bool, stage: Stage
+    config: Config, spec: loading.ModelSpec, tokenizer: Any, is_trained: bool, stage: RunContext
 ) -> Engine:
     """If `is_trained`, it serves nothing until the first `load`."""
     settings, stack, kind = config.engine, stage.stack, KINDS[config.engine.backend]
@@ -63,7 +63,7 @@ async def start_remote(
     patience = settings.patience if settings.urls else settings.timeout
     limit = ContextLimit(spec.context_tokens, is_given=config.rollout.max_context_tokens is not None)
     engine = RemoteEngine(
-        replicas, releases, tokenizer, limit, settings.timeout, patience, stage.halt.trip, stage.notice
+        replicas, releases, tokenizer, limit, settings.timeout, patience, stage.stop_signal.set, stage.notice
     )
     for index, (job, replica) in enumerate(zip(launches, replicas, strict=False)):
         flags, variables = kind.command(job)
@@ -72,7 +72,7 @@ async def start_remote(
         stack.push_async_callback(_cancel, asyncio.create_task(launch.keep_running(replica, *how, engine.fail)))
     stack.push_async_callback(engine.close)
     if not is_trained and (settings.urls or _merges(config, spec)):
-        await engine.load(Weights(await ThreadHost.start(stage.device, Untrained, spec)), 0)
+        await engine.load(Weights(await ThreadClient.start(stage.device, Untrained, spec)), 0)
     elif not is_trained:
         await engine.serve(Release("skerry", 0, adapter=spec.lora.adapter if spec.lora else None))
     return engine

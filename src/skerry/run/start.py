@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from skerry import __version__, config_file
-from skerry.config import Config
+from skerry import __version__
+from skerry.config import Config, loading
 from skerry.data.tasks import TaskSet
 from skerry.errors import UsageError
 from skerry.rollout.best_episodes import BestEpisodes
@@ -17,8 +17,8 @@ from skerry.run import changes
 from skerry.run.changes import Effect, digest_of
 from skerry.run.inputs import Inputs
 from skerry.run.model_digest import model_digest
-from skerry.run.tutor import Tutor
-from skerry.telemetry import tape
+from skerry.run.sft_source import SftSource
+from skerry.storage import event_log
 
 Fixed = dict[str, Any]
 
@@ -37,14 +37,14 @@ REASONS = {
 class Start:
     """What a start of `skerry train` or `skerry sft` was given, in the forms that a resume compares."""
 
-    def __init__(self, config: Config, inputs: Inputs | Tutor | Recording, began_in_format_1: bool) -> None:
+    def __init__(self, config: Config, inputs: Inputs | SftSource | Recording, began_in_format_1: bool) -> None:
         self.config = config
         self.began_in_format_1 = began_in_format_1
         self._inputs = inputs
         self.train_sets = [] if isinstance(inputs, Recording) else inputs.train_sets
         eval_sets = {} if isinstance(inputs, Recording) else inputs.eval_sets
         self._eval_contents = {name: _content(tasks) for name, tasks in eval_sets.items()}
-        self.settings = changes.flatten(config_file.plain(config)) | {
+        self.settings = changes.flatten(loading.plain(config)) | {
             changes.CODE: digest_of([cast.code_digest for cast in inputs.casts] if isinstance(inputs, Inputs) else []),
             changes.TEMPLATE: template_digest(config),
             changes.TRAIN_TASKS: digest_of(self.data),
@@ -56,10 +56,10 @@ class Start:
         """What would corrupt the run if it changed. It reads the model's weights, so ask only when it is needed."""
         config = self.config
         fixed = {
-            "command": "sft" if isinstance(self._inputs, Tutor) else "train",
+            "command": "sft" if isinstance(self._inputs, SftSource) else "train",
             **fixed_weights(config),
             "islands.name": config.islands.name,
-            "replay": config.replay and digest_of(tape.first_event(Path(config.replay)).get("time")),
+            "replay": config.replay and digest_of(event_log.first_event(Path(config.replay)).get("time")),
             "data.train": digest_of(self.data),
             "data.holdout": config.data.holdout,
         }

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from skerry.config import TrackersConfig
-from skerry.runtime import open_files
-from skerry.runtime.hosts import ProcessHost
 from skerry.telemetry.trackers import Tracker
+from skerry.workers import open_files
+from skerry.workers.rpc import ProcessClient
 
 EVERY_SECONDS, LAST_SECONDS = 5, 60
 
@@ -26,13 +26,13 @@ async def _feed(
 ) -> None:
     try:
         async with AsyncExitStack() as stack:
-            host = await ProcessHost.start(Tracker, folder, project)
+            host = await ProcessClient.start(Tracker, folder, project)
             stack.push_async_callback(host.close)
             while not is_over.is_set():
-                await host.call("feed")
+                await host.call_by_name("feed")
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(is_over.wait(), EVERY_SECONDS)
-            await host.call("feed", True)
+            await host.call_by_name("feed", True)
     except (Exception, asyncio.CancelledError) as error:
         cause = (str(error).strip() or "it did not finish in time").splitlines()[-1]
         say(

@@ -19,25 +19,25 @@ from skerry.models.loading import choose_device
 from skerry.records import Group
 from skerry.rollout.replay import Recording, Replay
 from skerry.rollout.scheduler import Plan, Scheduler
-from skerry.run.actor import Actor
 from skerry.run.best import BestSteps
 from skerry.run.divergence import Divergence
-from skerry.run.engines import Stage
+from skerry.run.engines import RunContext
 from skerry.run.folder import RunFolder
 from skerry.run.model_files import ModelFiles
+from skerry.run.rollout_runner import RolloutRunner
+from skerry.run.sft_source import SftSource
 from skerry.run.tracking import track
-from skerry.run.tutor import Tutor
-from skerry.runtime.halt import Halt
-from skerry.runtime.hosts import Host, ThreadHost
-from skerry.telemetry import tape
+from skerry.storage import event_log
+from skerry.storage.atomic import atomic_folder, write_atomically
+from skerry.storage.event_log import Event
 from skerry.telemetry.console import Console
-from skerry.telemetry.tape import Event
-from skerry.training import team
-from skerry.training.atomic import atomic_folder, write_atomically
+from skerry.training.distributed import rank_group
 from skerry.training.export import Chat
 from skerry.training.models import Specs
 from skerry.training.optimizer import learning_rates
 from skerry.training.trainer import Trainer
+from skerry.workers.rpc import RpcClient, ThreadClient
+from skerry.workers.stop_signal import StopSignal
 
 if TYPE_CHECKING:
     from skerry.islands.island import Island
@@ -51,16 +51,19 @@ class TrainingRun:
         config: Config,
         folder: RunFolder,
         files: ModelFiles,
-        source: tuple[Actor | Tutor, Plan] | Recording,
+        source: tuple[RolloutRunner | SftSource, Plan] | Recording,
         console: Console,
-        halt: Halt,
+        stop_signal: StopSignal,
     ) -> None:
-        self.config, self.steps, self.halt = config, folder.steps, halt
+        self.config, self.steps, self.stop_signal = config, folder.steps, stop_signal
         self.ownership = folder.ownership
         folder.check_model(files.vocabulary, files.spec.vision is not None)
         self._folder, self._files, self._source, self._console = folder, files, source, console
         self._side = side = None if isinstance(source, Recording) else source[0]
-        self._actor, self._eval_sets = side if isinstance(side, Actor) else None, list(side.eval_sets if side else ())
+        self._actor, self._eval_sets = (
+            side if isinstance(side, RolloutRunner) else None,
+            list(side.eval_sets if side else ()),
+        )
         self.engine: Engine | None = None
         self.island: Island | None = None
         self.algorithm = Algorithm(config.algorithm, config.token_limit)
@@ -83,8 +86,8 @@ class TrainingRun:
 
     async def start(self, stack: AsyncExitStack, device: Executor) -> None:
         config, folder, spec = self.config, self._folder, self._files.spec
-        stage = Stage(stack, device, self.halt, lambda text: self._notice(text))
-        self.ownership.watch(stack, self.halt)
+        stage = RunContext(stack, device, self.stop_signal, lambda text: self._notice(text))
+        self.ownership.watch(stack, self.stop_signal)
         if self._actor:
             await self._actor.start(stage, True, folder.checkpoint.folder if folder.checkpoint else None, folder.step)
             self.engine = self._actor.engine
@@ -92,7 +95,7 @@ class TrainingRun:
         if self.engine and (self.engine.colocated or config.engine.backend != "embedded"):
             # A colocated engine has these values already, but from now on it and the trainer hold them once.
             await self.engine.load(Weights(self.trainer, frozen_too=True), folder.step)
-        self.halt.check()
+        self.stop_signal.check()
         self._console.say(f"Training {config.model} on {spec.device} in {spec.precision}, into {folder.path}")
         facts = {"former_best": self._best.former} if self._best.former else {}
         self.tape, self.ledger, self._evaluations = stack.enter_context(folder.open(self._console, facts))
@@ -107,10 +110,10 @@ class TrainingRun:
             self.rollouts = Replay(self._source, self.steps, self.ledger)
         else:
             side, plan = self._source
-            play = side.training_player() if isinstance(side, Actor) else side.play
+            play = side.training_player() if isinstance(side, RolloutRunner) else side.play
             # An environment's step is interrupted first, and then it is closed.
             cleanup = 2 * max(cast.config.cleanup_seconds for cast in self._actor.casts) if self._actor else 0
-            self.rollouts = Scheduler(config.rollout, plan, play, self.ledger, self.halt, cleanup)
+            self.rollouts = Scheduler(config.rollout, plan, play, self.ledger, self.stop_signal, cleanup)
             if config.islands.syncer:
                 self.rollouts = self.island = await self._as_island(self.rollouts)
         stack.push_async_callback(self.rollouts.close)
@@ -130,7 +133,7 @@ class TrainingRun:
         for cast in self._actor.casts if self._actor else ():
             cast.rewards.trainer_state = {"global_step": step, "max_steps": self.steps}
         if last or not step or (config.eval.every and step % config.eval.every == 0):
-            await self.halt.guard(self._evaluate(step))
+            await self.stop_signal.guard(self._evaluate(step))
         saved = self._saved_steps()
         is_best = config.checkpoint.keep_best and self._best.is_best(step, saved)
         is_due = config.checkpoint.every and step % config.checkpoint.every == 0
@@ -140,14 +143,14 @@ class TrainingRun:
     async def checkpoint(self) -> None:
         step, checkpoints, config = self.ledger.step, self._folder.checkpoints, self.config.checkpoint
         self.ownership.check()
-        if not step or not await self.trainer.call("is_between_steps"):
+        if not step or not await self.trainer.call_by_name("is_between_steps"):
             return
         self._console.status("saving")
         try:
             self._evaluations.sync()
             with checkpoints.writing(step, self._best.score(step), self._folder.snapshot(self.ledger)) as folder:
                 if folder is not None:
-                    await self.trainer.call("save", folder, self._chat)
+                    await self.trainer.call_by_name("save", folder, self._chat)
                 self.ownership.check()
         except Exception as error:
             raise RunError(
@@ -188,7 +191,7 @@ class TrainingRun:
     async def _publish(self, target: Path, method: str, *args: Any) -> None:
         self.ownership.check()
         with atomic_folder(target) as folder:
-            await self.trainer.call(method, folder, *args)
+            await self.trainer.call_by_name(method, folder, *args)
             self.ownership.check()
 
     def carry_over(self, groups: list[Group]) -> dict[str, Any]:
@@ -205,26 +208,28 @@ class TrainingRun:
             stale_dropped_groups=self.rollouts.stale_drops,
         )
 
-    async def _start_trainer(self, stage: Stage) -> Host:
+    async def _start_trainer(self, stage: RunContext) -> RpcClient[Any]:
         config, device, saved = self.config, self._files.spec.device, self._folder.checkpoint
         sections = (config.trainer, self.algorithm, config.optimizer, config.rollout.temperature, config.critic.clip)
-        trainer = (Trainer, self._specs, *sections, saved.folder if saved else None)
-        if not team.is_sharded(config.trainer):
-            host = await ThreadHost.start(stage.device, *trainer)
+        trainer: tuple[Any, ...] = (Trainer, self._specs, *sections, saved.folder if saved else None)
+        if not rank_group.is_sharded(config.trainer):
+            host = await ThreadClient.start(stage.device, *trainer)
             stage.stack.push_async_callback(host.close)
             return host
         if device != "cpu":
-            last = (torch.device(device).index or 0) + team.ranks_here(config.trainer) - 1
+            last = (torch.device(device).index or 0) + rank_group.ranks_here(config.trainer) - 1
             choose_device(f"cuda:{last}", "The last rank's device")
         threads = await asyncio.wrap_future(stage.device.submit(torch.get_num_threads))
-        return await team.Team.start(stage.stack, self.halt, config.trainer, threads, device, *trainer)
+        return await rank_group.RankGroup.start(
+            stage.stack, self.stop_signal, config.trainer, threads, device, *trainer
+        )
 
     async def _as_island(self, scheduler: Scheduler) -> "Island":
         from skerry.islands import wire
         from skerry.islands.island import Island
         from skerry.run.pool import shared_settings
 
-        config, engine, first = self.config, self.engine, tape.first_event(self._folder.path)
+        config, engine, first = self.config, self.engine, event_log.first_event(self._folder.path)
         assert engine is not None
         hello = wire.Join(
             name=config.islands.name or "",
@@ -240,7 +245,15 @@ class TrainingRun:
             await engine.load(Weights(self.trainer), step)
 
         return Island(
-            config, hello, scheduler, self.ledger, self.tape, self.trainer, self.halt, engine.yield_device, resume
+            config,
+            hello,
+            scheduler,
+            self.ledger,
+            self.tape,
+            self.trainer,
+            self.stop_signal,
+            engine.yield_device,
+            resume,
         )
 
     async def _evaluate(self, step: int) -> None:
@@ -248,7 +261,7 @@ class TrainingRun:
             if self._best.has_score(step, name) and step != self._rescored_step:
                 continue
             event: Event = {"version": step, "set": name, "scoring": self._scoring[name]}
-            if isinstance(self._side, Tutor):
+            if isinstance(self._side, SftSource):
                 event |= await self._side.measure_loss(name, self._logprob, self._console.status)
             elif self._side:
                 event |= await self._sample(self._side, name, step)
@@ -257,9 +270,9 @@ class TrainingRun:
         self._rescored_step = None
 
     async def _logprob(self, groups: list[Group]) -> float:
-        return await self.trainer.call("logprob", self.algorithm.weigh(groups))
+        return await self.trainer.call_by_name("logprob", self.algorithm.build_batch(groups))
 
-    async def _sample(self, actor: Actor, name: str, step: int) -> Event:
+    async def _sample(self, actor: RolloutRunner, name: str, step: int) -> Event:
         groups, notice = await actor.evaluate(name, step, self._evaluations.add, self._console.status)
         if notice:
             self.ledger.notice(notice)

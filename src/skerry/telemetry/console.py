@@ -10,9 +10,9 @@ from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from skerry.errors import printable
+from skerry.storage.event_log import Event
 from skerry.telemetry.diagnosis import Diagnosis
 from skerry.telemetry.metrics import MetricsReader, Row
-from skerry.telemetry.tape import Event
 
 QUIET_STEPS = 50
 COLUMNS = {

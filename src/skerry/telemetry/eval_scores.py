@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from skerry.telemetry.tape import Event
+from skerry.storage.event_log import Event
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from itertools import chain, compress
 from operator import iconcat, itemgetter, mul, truediv
 from typing import Any
 
+from skerry.storage.event_log import Event
 from skerry.telemetry.eval_scores import EvalScores, Tally
-from skerry.telemetry.tape import Event
 
 Row = dict[str, float]
 Summary = dict[str, Any]  # of one group: see `store.summarize`

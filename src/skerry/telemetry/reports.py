@@ -8,32 +8,35 @@ from pathlib import Path
 from typing import Any
 
 from skerry.errors import UsageError
+from skerry.islands.pool_state import PoolAudit
 from skerry.records import Group, Turn
-from skerry.runtime import collector
-from skerry.telemetry import books, log, store, tape
+from skerry.storage import audit as books
+from skerry.storage import episode_store, event_log, json_lines
 from skerry.telemetry.metrics import Row, rows
-from skerry.telemetry.pool_books import PoolBooks
+from skerry.workers import garbage_collection
 
 Folder = str | os.PathLike[str]
-Entry = tuple[store.Place, dict[str, Any], str | None]  # a group, the fields that say when it came, and its drop reason
+Entry = tuple[
+    episode_store.Place, dict[str, Any], str | None
+]  # a group, the fields that say when it came, and its drop reason
 
 
 def metrics(run: Folder) -> list[Row]:
     """One dict a step."""
-    with collector.paused():  # events hold no cycles, and looking for some takes a third of the time
-        return rows(tape.stream(Path(run)))
+    with garbage_collection.paused():  # events hold no cycles, and looking for some takes a third of the time
+        return rows(event_log.stream(Path(run)))
 
 
 def audit(*runs: Folder) -> dict[str, Any]:
     """Where every group and episode went, and whether the event log and the stores bear that out."""
-    pools: list[PoolBooks] = []
-    ledgers: dict[str, books.Books] = {}
-    with collector.paused():
+    pools: list[PoolAudit] = []
+    ledgers: dict[str, books.GroupAudit] = {}
+    with garbage_collection.paused():
         for path, folder in {os.path.abspath(run): Path(run) for run in runs}.items():
-            if tape.is_syncers(tape.first_event(folder)):
-                pools.append(PoolBooks(tape.stream(folder)))
+            if event_log.is_syncers(event_log.first_event(folder)):
+                pools.append(PoolAudit(event_log.stream(folder)))
             else:
-                ledgers[path] = books.Books(tape.stream(folder))
+                ledgers[path] = books.GroupAudit(event_log.stream(folder))
                 ledgers[path].check_stores(folder)
         if len(pools) > 1:
             raise UsageError("Give one syncer's folder, with those of its islands.")
@@ -44,27 +47,27 @@ def episodes(
     run: Folder, *, step: int | None = None, eval: bool = False, tokens: bool = False
 ) -> Iterator[dict[str, Any]]:
     """One dict for each finished episode that was trained or dropped; with `eval`, for each that was evaluated."""
-    events = tape.stream(Path(run))
-    stored = store.StoredGroups(Path(run), "eval" if eval else "train")
+    events = event_log.stream(Path(run))
+    stored = episode_store.StoredGroups(Path(run), "eval" if eval else "train")
     for place, heading, reason in _evaluated(events) if eval else _ended(events):
         if step in (None, heading["step"]) and (group := stored.get_or_warn(place)):
             yield from describe(group, heading, reason, tokens)
 
 
-def _evaluated(events: Iterator[tape.Event]) -> Iterator[Entry]:
+def _evaluated(events: Iterator[event_log.Event]) -> Iterator[Entry]:
     for event in events:
         if event["event"] == "evaluated":
-            for place in store.evaluated_places(event):
+            for place in episode_store.evaluated_places(event):
                 yield place, {"step": event["version"], "set": event["set"]}, None
 
 
-def _ended(events: Iterator[tape.Event]) -> Iterator[Entry]:
-    ledger = books.Books(events)
+def _ended(events: Iterator[event_log.Event]) -> Iterator[Entry]:
+    ledger = books.GroupAudit(events)
     for group, step, reason in ledger.ends:
         if place := ledger.place(group):
             yield place, {"step": step}, reason
         elif reason is None:
-            log.warn(f"Group {group} of step {step} was skipped: the event log does not say where it is stored.")
+            json_lines.warn(f"Group {group} of step {step} was skipped: the event log does not say where it is stored.")
 
 
 def describe(group: Group, heading: dict[str, Any], reason: str | None, tokens: bool) -> Iterator[dict[str, Any]]:

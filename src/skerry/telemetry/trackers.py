@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry.errors import RunError, UsageError, first_line
-from skerry.telemetry import log, tape
+from skerry.storage import event_log, json_lines
 from skerry.telemetry.view import RunView
 
 
@@ -47,7 +47,7 @@ class WeightsAndBiases:
         os.environ.setdefault("WANDB_SILENT", "true")
         import wandb
 
-        first, folder = tape.first_event(view.folder), view.folder / "wandb"
+        first, folder = event_log.first_event(view.folder), view.folder / "wandb"
         # A damaged checkpoint voids steps that it has been sent, and then it gets a new run.
         identity = hashlib.sha256(repr((first["time"], _lost_checkpoints(view.folder))).encode()).hexdigest()[:16]
         for old in folder.glob("offline-run-*"):
@@ -105,7 +105,7 @@ def fill_in(folder: Path, tensorboard: bool, project: str | None) -> None:
         try:
             tracker = Tracker(folder.absolute(), chosen)
             for text in tracker.damage:
-                log.warn(text)
+                json_lines.warn(text)
             tracker.feed(is_last=True)
         except UsageError:
             raise
@@ -114,8 +114,8 @@ def fill_in(folder: Path, tensorboard: bool, project: str | None) -> None:
 
 
 def _lost_checkpoints(folder: Path) -> int:
-    taped = len(tape.SAVED.findall((folder / tape.TAPE_FILE).read_bytes()))
-    _, events = tape.Reader(folder).news()
+    taped = len(event_log.SAVED.findall((folder / event_log.TAPE_FILE).read_bytes()))
+    _, events = event_log.Reader(folder).news()
     return taped - sum(event["event"] == "checkpoint_saved" for event in events)
 
 

@@ -5,12 +5,12 @@ from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
-from skerry.runtime import collector
-from skerry.telemetry import store, tape
-from skerry.telemetry.books import Books
+from skerry.islands.pool_state import PoolAudit
+from skerry.storage import episode_store, event_log
+from skerry.storage.audit import GroupAudit
 from skerry.telemetry.diagnosis import Diagnosis
 from skerry.telemetry.metrics import MetricsReader, Row
-from skerry.telemetry.pool_books import PoolBooks
+from skerry.workers import garbage_collection
 
 RECENT_EVENTS, RECENT_BYTES = 1200, 2**22
 GROUP_EVENTS = {"group_started", "group_settled", "group_dropped"}
@@ -20,7 +20,7 @@ POOL_EVENTS = ("pool_join", "pool_leave", "push_accepted", "round_merged", "isla
 class RunView:
     def __init__(self, folder: Path, most_bytes: float = math.inf) -> None:
         """Of a tape that is k times `most_bytes` long, every k-th step gets the metrics of its episodes."""
-        self.folder, self._reader, self._most_bytes = folder, tape.Reader(folder), most_bytes
+        self.folder, self._reader, self._most_bytes = folder, event_log.Reader(folder), most_bytes
         self._clear()
 
     def refresh(self) -> bool:
@@ -29,7 +29,7 @@ class RunView:
         if is_anew:
             self._clear()
         last, self._metrics.stride = self.last, int(self._reader.unread / self._most_bytes) or 1
-        with collector.paused():
+        with garbage_collection.paused():
             for event in events:
                 self._feed(event)
         self._metrics.revise(self.rows)
@@ -37,19 +37,21 @@ class RunView:
 
     def _clear(self) -> None:
         self.rows: dict[int, Row] = defaultdict(dict)  # by step
-        self.books, self.diagnosis, self._metrics = Books(), Diagnosis(), MetricsReader()
-        self.pool: PoolBooks | None = None
-        self.recent: deque[tape.Event] = deque(maxlen=RECENT_EVENTS)
+        self.books, self.diagnosis, self._metrics = GroupAudit(), Diagnosis(), MetricsReader()
+        self.pool: PoolAudit | None = None
+        self.recent: deque[event_log.Event] = deque(maxlen=RECENT_EVENTS)
         self.notices: deque[str] = deque(maxlen=20)
-        self.pool_events: list[tape.Event] = []
+        self.pool_events: list[event_log.Event] = []
         self.damage: list[str] = []  # what was skipped, and why
-        self.evaluated: dict[int, dict[str, list[store.Place]]] = defaultdict(dict)  # by step and set
-        self.listed: dict[tuple[store.Kind, int], store.Place] = {}  # the groups that the page has been shown
+        self.evaluated: dict[int, dict[str, list[episode_store.Place]]] = defaultdict(dict)  # by step and set
+        self.listed: dict[
+            tuple[episode_store.Kind, int], episode_store.Place
+        ] = {}  # the groups that the page has been shown
         self.start: dict[str, Any] = {}
-        self.last: tape.Event = {}
+        self.last: event_log.Event = {}
         self.saved_step = 0
 
-    def _feed(self, event: tape.Event) -> None:
+    def _feed(self, event: event_log.Event) -> None:
         kind, self.last = event["event"], event
         self.books.feed(event)
         if self._reader.unread < RECENT_BYTES:  # holding on to each event for a while is slow
@@ -60,19 +62,19 @@ class RunView:
             return
         if row and "rollout/num_episodes" in row:
             self.diagnosis.add(row)
-        elif kind in tape.STARTS:
+        elif kind in event_log.STARTS:
             self.start = event
         elif kind == "damaged":
             self.damage.append(event["text"])
         elif kind == "evaluated":
-            self.evaluated[event["version"]][event["set"]] = store.evaluated_places(event)
+            self.evaluated[event["version"]][event["set"]] = episode_store.evaluated_places(event)
         elif kind == "notice":
             self.notices.append(event["text"])
         elif kind == "checkpoint_saved":
             self.saved_step = event["step"]
         elif kind in POOL_EVENTS:
             self.pool_events.append(event)
-        if self.pool is None and (kind in tape.POOL_CHANGES or tape.is_syncers(event)):
-            self.pool = PoolBooks()
+        if self.pool is None and (kind in event_log.POOL_CHANGES or event_log.is_syncers(event)):
+            self.pool = PoolAudit()
         if self.pool:
             self.pool.apply(event)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from skerry.storage.atomic import atomic_folder, if_disk_fails, remove
 from skerry.training import distcp, manifest, policy_files
-from skerry.training.atomic import atomic_folder, if_disk_fails, remove
 from skerry.training.manifest import Damaged, File, Manifest
 
 

@@ -17,7 +17,7 @@ from skerry.models import lora
 from skerry.models.loading import DTYPES, decoder_layers
 from skerry.models.policy import Policy
 from skerry.records import derive_seed
-from skerry.training.ranks import Ranks, whole
+from skerry.training.distributed.ranks import Ranks, full_tensor
 
 FILE_BYTES = 2**31
 Named = dict[str, Tensor]
@@ -66,10 +66,10 @@ def parts(model: Any, most_bytes: int, tied_twice: bool = False) -> list[Named]:
 def gathered(model: Any, part: Named, precision: str) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors, with an adapter added in. All ranks must ask together."""
     for name, tensor in part.items():
-        module, value = model.get_submodule(name.rpartition(".")[0]), whole(tensor)
+        module, value = model.get_submodule(name.rpartition(".")[0]), full_tensor(tensor)
         down, up = lora.factors(module) if name.endswith(".weight") else (None, None)
         if down is not None and up is not None:
-            change = whole(up) @ whole(down)
+            change = full_tensor(up) @ full_tensor(down)
             value = _merged(name, value, change.T if module.fan_in_fan_out else change, precision)
         yield name, value.to(DTYPES[precision]) if isinstance(tensor, torch.nn.Parameter) else value
 
@@ -102,7 +102,7 @@ def save_model(model: Any, folder: Path, precision: str, ranks: Ranks, tied_twic
 def save_adapter(policy: Policy, folder: Path, ranks: Ranks) -> None:
     # Frozen ones too: `trainer.freeze_router` also freezes the adapter of a router.
     factors = ((name, tensor) for name, tensor in policy.weights(frozen_too=True) if ".lora_" in name)
-    tensors = {name: whole(tensor).cpu() for name, tensor in factors}
+    tensors = {name: full_tensor(tensor).cpu() for name, tensor in factors}
     if not ranks.index:
         lora.save(policy.adapter, tensors, folder)
 

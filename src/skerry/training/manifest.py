@@ -11,7 +11,7 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from skerry.errors import UsageError
-from skerry.training.atomic import sync, write_atomically
+from skerry.storage.atomic import sync, write_atomically
 
 FORMAT = 2
 STATE_FILE = "state.json"

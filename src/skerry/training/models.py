@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from skerry.config_engine import TrainerConfig
+from skerry.config import TrainerConfig
 from skerry.errors import UsageError
 from skerry.models import lora
 from skerry.models.critic import Critic
 from skerry.models.loading import ModelSpec
 from skerry.models.policy import Policy
 from skerry.models.routers import routers
+from skerry.training.distributed.ranks import Ranks, local
 from skerry.training.export import Chat, save_adapter, save_model
-from skerry.training.ranks import Ranks, local
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Models:
         for router in routers(policy.model) if self._config.freeze_router else ():
             router.requires_grad_(False)
         if self._ranks.mesh:
-            from skerry.training.sharding import shard
+            from skerry.training.distributed.sharding import shard
 
             shard(root, self._ranks, self._config.offload)
         elif policy.adapter or not trains:

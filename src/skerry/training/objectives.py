@@ -13,8 +13,8 @@ from skerry.algorithms.batch import Batch, Terms
 from skerry.algorithms.losses import value_loss
 from skerry.models.critic import Critic
 from skerry.models.policy import Packed, Scores
+from skerry.training.distributed.ranks import Ranks
 from skerry.training.packing import MicroBatch, in_turn
-from skerry.training.ranks import Ranks
 
 Update = Sequence[MicroBatch]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from skerry.config import Config, OptimizerConfig
-from skerry.training.ranks import Ranks, local, placed_like
+from skerry.training.distributed.ranks import Ranks, local, placed_like
 
 NORM_PIECE = {"cpu": 2**18, "cuda": 2**26}
 

@@ -11,12 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from skerry.algorithms.batch import Batch
-from skerry.models import stems
-from skerry.models.forest import Forest, Ints, shared_lengths, tree_order
+from skerry.attention import shared_prefix
+from skerry.attention.prefix_tree import Ints, PrefixTree, shared_lengths, tree_order
+from skerry.attention.shared_prefix import SharedPrefix
 from skerry.models.policy import Packed, Policy
-from skerry.models.stems import Stem
 from skerry.records import Episode
-from skerry.training.ranks import ALONE, Ranks
+from skerry.training.distributed.ranks import ALONE, Ranks
 
 DEFAULT_ROOM = {"cpu": 704, "cuda": 8192}
 CPU_LORA_BUDGET = 768  # with the longest sample inside it, since activations are most of its memory
@@ -24,7 +24,7 @@ STEM_SAVING = {"cpu": 128, "cuda": 4096}  # the tokens that a stem must save, to
 
 
 @dataclass(frozen=True)
-class Strand:
+class TrainSequence:
     """One sample's loss terms: those at `trained` in `ids`, which are the batch's `tokens`."""
 
     ids: Ints
@@ -59,16 +59,16 @@ def pack(
     budget = budget or default_budget(
         max(len(strand.inputs) for strand in strands), policy.device.type, bool(policy.adapter)
     )
-    by_stem = _by_stem(strands, budget, policy.device.type) if takes_stems(policy, ranks) else {None: strands}
+    by_stem = _by_stem(strands, budget, policy.device.type) if can_reuse_prefix(policy, ranks) else {None: strands}
     runs = [(run, stem) for stem, own in by_stem.items() for run in _runs(own, budget if policy.shares else 0, ranks)]
     own = [_micro_batch(run, stem, policy) for run, stem in runs[ranks.index :: ranks.count]]
     if len(own) * ranks.count < len(runs):
         zero = np.zeros(1, np.int64)
-        own.append(MicroBatch(Packed(Forest([zero]), zero, zero, {}), policy.tensor(zero[:0])))
+        own.append(MicroBatch(Packed(PrefixTree([zero]), zero, zero, {}), policy.tensor(zero[:0])))
     return own
 
 
-def takes_stems(policy: Policy, ranks: Ranks) -> bool:
+def can_reuse_prefix(policy: Policy, ranks: Ranks) -> bool:
     """Ranks would need equal stems, and a layer that is computed again could not tell which keys are its own."""
     return policy.shares and not ranks.mesh and not policy.recomputes
 
@@ -78,17 +78,19 @@ def in_turn(update: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
     for micro, following in pairwise([*update, None]):
         assert micro
         yield micro
-        needed = {*stems.lineage(following.packed.stem if following else None)}
-        for stem in itertools.filterfalse(needed.__contains__, stems.lineage(micro.packed.stem)):
+        needed = {*shared_prefix.lineage(following.packed.stem if following else None)}
+        for stem in itertools.filterfalse(needed.__contains__, shared_prefix.lineage(micro.packed.stem)):
             stem.close()
 
 
 def token_counts(micro_batches: Iterable[MicroBatch]) -> dict[str, int]:
     """The tokens that are computed, and those that would be if nothing were shared."""
     packs = [micro.packed for micro in micro_batches if len(micro.tokens)]
-    in_stems = sum(len(s.ids) - stems.length(s.parent) for s in {s for p in packs for s in stems.lineage(p.stem)})
+    in_stems = sum(
+        len(s.ids) - shared_prefix.length(s.parent) for s in {s for p in packs for s in shared_prefix.lineage(p.stem)}
+    )
     return {
-        "packed_tokens": in_stems + sum(int(p.forest.offsets[-1]) - stems.length(p.stem) for p in packs),
+        "packed_tokens": in_stems + sum(int(p.forest.offsets[-1]) - shared_prefix.length(p.stem) for p in packs),
         "unpacked_tokens": sum(len(ids) for p in packs for ids in p.forest.sequences),
     }
 
@@ -99,7 +101,7 @@ def default_budget(longest: int, device: str, is_lora: bool) -> int:
     return longest + max(room, longest // 2)
 
 
-def _strands(episode: Episode, first_token: int, rope_switch: int | None) -> Iterator[Strand]:
+def _strands(episode: Episode, first_token: int, rope_switch: int | None) -> Iterator[TrainSequence]:
     starts = itertools.accumulate((len(turn.ids) for turn in episode.turns), initial=first_token)
     start_of = {id(turn): start for turn, start in zip(episode.turns, starts, strict=False)}
     for sample in episode.samples():
@@ -110,34 +112,36 @@ def _strands(episode: Episode, first_token: int, rope_switch: int | None) -> Ite
         early = trained <= (rope_switch or 0)
         for part in (early, ~early):
             if part.any():
-                yield Strand(ids, trained[part], tokens[part], episode)
+                yield TrainSequence(ids, trained[part], tokens[part], episode)
 
 
-def _by_stem(strands: Sequence[Strand], budget: int, device: str) -> dict[Stem | None, list[Strand]]:
+def _by_stem(
+    strands: Sequence[TrainSequence], budget: int, device: str
+) -> dict[SharedPrefix | None, list[TrainSequence]]:
     """The strands under the longest stem that each has. Stems with a common parent are next to each other."""
-    forest, unscored = Forest([strand.inputs for strand in strands]), [strand.trained[0] - 1 for strand in strands]
-    stem_of: list[Stem | None] = [None] * len(strands)
+    forest, unscored = PrefixTree([strand.inputs for strand in strands]), [strand.trained[0] - 1 for strand in strands]
+    stem_of: list[SharedPrefix | None] = [None] * len(strands)
     for first, end, _, stop in forest.segments():
         stop = min(stop, *unscored[first:end])
         below = forest.offsets[end] - forest.offsets[first] + forest.shared[first] - stop
         cuts = min(end - first - 1, (below - 1) // max(1, budget - stop))
         # Whether or not it was prefilled, so that the gradient's bits do not depend on that.
-        may_be_prefilled = device == "cpu" and end - first == len(strands) and stop >= stems.LEAST_PREFILL
-        if may_be_prefilled or cuts * (stop - stems.length(stem_of[first])) >= STEM_SAVING[device]:
-            stem_of[first:end] = [Stem(strands[first].ids[:stop], stem_of[first])] * (end - first)
+        may_be_prefilled = device == "cpu" and end - first == len(strands) and stop >= shared_prefix.LEAST_PREFILL
+        if may_be_prefilled or cuts * (stop - shared_prefix.length(stem_of[first])) >= STEM_SAVING[device]:
+            stem_of[first:end] = [SharedPrefix(strands[first].ids[:stop], stem_of[first])] * (end - first)
     by_stem = defaultdict(list)
     for stem, strand in zip(stem_of, strands, strict=True):
         by_stem[stem].append(strand)
     return by_stem
 
 
-def _runs(strands: list[Strand], budget: int, ranks: Ranks) -> list[list[Strand]]:
+def _runs(strands: list[TrainSequence], budget: int, ranks: Ranks) -> list[list[TrainSequence]]:
     """With a budget of 0, each strand is alone."""
     sequences = [strand.inputs for strand in strands]
     cuts = _cuts(sequences, budget, ranks.count) if budget else range(len(strands) + 1)
     # Largest first: the others then fit in the blocks that it frees, and running out of memory shows at once.
     # It also sets micro-batches of like size side by side.
-    runs = sorted(pairwise(cuts), key=lambda run: -Forest(sequences[run[0] : run[1]]).offsets[-1])
+    runs = sorted(pairwise(cuts), key=lambda run: -PrefixTree(sequences[run[0] : run[1]]).offsets[-1])
     return [strands[start:stop] for start, stop in runs]
 
 
@@ -158,8 +162,8 @@ def _cuts(sequences: Sequence[Ints], budget: int, ranks: int) -> list[int]:
     return greedy(bisect.bisect_left(range(budget), True, key=lambda limit: len(greedy(limit)) - 1 <= rounds * ranks))
 
 
-def _micro_batch(strands: Sequence[Strand], stem: Stem | None, policy: Policy) -> MicroBatch:
-    forest = Forest([strand.inputs for strand in strands])
+def _micro_batch(strands: Sequence[TrainSequence], stem: SharedPrefix | None, policy: Policy) -> MicroBatch:
+    forest = PrefixTree([strand.inputs for strand in strands])
     parents = np.concatenate([path[s.trained - 1] for path, s in zip(forest.paths(), strands, strict=True)])
     targets = np.concatenate([strand.ids[strand.trained] for strand in strands])
     images = {digest: content for strand in strands for digest, content in strand.episode.images.items()}

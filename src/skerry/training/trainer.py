@@ -16,18 +16,18 @@ from skerry.algorithms.batch import Batch
 from skerry.algorithms.estimators import Floats
 from skerry.config import OptimizerConfig, TrainerConfig
 from skerry.errors import UsageError, if_out_of_memory
+from skerry.islands.base_weights import Anchor
 from skerry.models.policy import Packed, Policy, Scores
 from skerry.models.routers import routers
-from skerry.runtime import allocator
 from skerry.training import manifest, trainer_state
-from skerry.training.anchor import Anchor
+from skerry.training.distributed.ranks import ALONE, Ranks
 from skerry.training.export import Chat
 from skerry.training.models import Models, Specs
 from skerry.training.objectives import CriticObjective, Objective, PolicyObjective, Update
 from skerry.training.optimizer import Optimizer
-from skerry.training.outlet import Outlet
-from skerry.training.packing import in_turn, pack, takes_stems, token_counts
-from skerry.training.ranks import ALONE, Ranks
+from skerry.training.packing import can_reuse_prefix, in_turn, pack, token_counts
+from skerry.training.weight_sender import WeightSender
+from skerry.workers import allocator
 
 
 class Trainer:
@@ -49,7 +49,7 @@ class Trainer:
         self.policy, self._critic = self.models.policy, self.models.critic
         self._optimizer = Optimizer(self.policy.model, optimizer, ranks)
         self._critic_optimizer = Optimizer(self._critic, optimizer, ranks) if self._critic else None
-        self._outlet = Outlet(self.policy, ranks)
+        self._outlet = WeightSender(self.policy, ranks)
         self._anchor: Anchor | None = None  # an island's
         if checkpoint:
             self._restore(checkpoint)
@@ -102,7 +102,7 @@ class Trainer:
     def prefiller(self) -> Callable[..., list[Tensor]] | None:
         """`Policy.prefill`, for such an engine. A GPU's cache, or a critic, needs the memory that it would hold."""
         fits = self.policy.device.type == "cpu" and not self._critic
-        return self.policy.prefill if fits and takes_stems(self.policy, self._ranks) else None
+        return self.policy.prefill if fits and can_reuse_prefix(self.policy, self._ranks) else None
 
     def outlet(self, method: str, *args: Any) -> Any:
         return getattr(self._outlet, method)(*args)

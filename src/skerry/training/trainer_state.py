@@ -14,7 +14,7 @@ from torch import Tensor
 
 from skerry.errors import SkerryError, UsageError, first_line, is_out_of_memory
 from skerry.training import distcp, manifest
-from skerry.training.ranks import Ranks, local
+from skerry.training.distributed.ranks import Ranks, local
 
 FILE_BYTES = 2**28  # a GPU's tensors pass through main memory, a file at a time
 

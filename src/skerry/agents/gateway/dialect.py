@@ -7,8 +7,8 @@ from typing import Annotated, Any, Protocol
 
 from pydantic import BaseModel, Field
 
-from skerry.agents.messages import THINKING_KEYS
 from skerry.agents.session import Reply
+from skerry.chat.messages import THINKING_KEYS
 from skerry.errors import ContextOverflow
 from skerry.records import Message
 

@@ -21,8 +21,8 @@ from skerry.agents.gateway.chat import ChatRequest
 from skerry.agents.gateway.dialect import Dialect, Event, Question, openai_error
 from skerry.agents.gateway.responses import ResponsesRequest
 from skerry.agents.session import Session
-from skerry.agents.sizes import Capacity, HugePrompt
-from skerry.config_agent import GatewayConfig
+from skerry.chat.sizes import Capacity, HugePrompt
+from skerry.config import GatewayConfig
 from skerry.errors import BadMessages, LimitReached, Refusal, RunError, UsageError
 from skerry.records import Message
 

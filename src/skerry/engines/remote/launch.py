@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from skerry.engines.remote.replica import Replica
-from skerry.runtime.descendants import MARK_VARIABLE
-from skerry.runtime.hosts import ProcessHost, WorkerDied, WorkerError
+from skerry.workers.descendants import MARK_VARIABLE
+from skerry.workers.rpc import ProcessClient, WorkerDied, WorkerError
 
 RESTARTS = 3
 # A server has ranks of its own, and must not take itself for one of the trainer's.
@@ -36,9 +36,9 @@ async def keep_running(
     """One that dies after it has worked is started again."""
     for _ in range(RESTARTS + 1):
         replica.capacity = 0
-        host = await ProcessHost.start(_Parent)
+        host = await ProcessClient.start(_Parent)
         try:
-            ending = f"ended with code {await host.call('run', command, variables, log)}"
+            ending = f"ended with code {await host.call_by_name('run', command, variables, log)}"
         except (WorkerDied, WorkerError) as error:
             ending = f"did not run: {str(error).strip().splitlines()[-1]}"
         finally:

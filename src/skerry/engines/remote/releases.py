@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from skerry.config_engine import EngineConfig
+from skerry.config import EngineConfig
 from skerry.engines.remote.replica import Release
 from skerry.engines.remote.server import Server
 from skerry.engines.weights import Weights

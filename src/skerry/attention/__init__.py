@@ -1,0 +1,1 @@
+"""Attention over shared prefixes, in training and in decoding."""

@@ -1,0 +1,121 @@
+"""Input that is far too large for the context: how to tell without tokenizing it, and what to keep of it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from skerry.chat.messages import IMAGE_TYPES, THINK_END, THINKING_KEYS
+from skerry.errors import ContextOverflow
+
+# A chat below these sizes is cheap to render, so the template may first decide what it shows of it.
+LARGE_CHARACTERS = 2**22
+LARGE_ITEMS = 2**14
+# What the model never read is stored whole up to the first size, and otherwise as an excerpt of the second.
+MOST_UNREAD_CHARACTERS = 2**20
+EXCERPT_CHARACTERS = 2**15
+USUAL_TOKEN_CHARACTERS = 4
+CUT_NOTE = re.compile(r"\n\[cut: (\d[\d,]*) more characters\]\Z")
+
+
+class HugePrompt(ContextOverflow):
+    """An overflow that was certain before all the text was tokenized, so `tokens` is an estimate."""
+
+    def __str__(self) -> str:
+        return super().__str__().replace("A prompt has", "A prompt has about")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that a context of `tokens` could hold, if each token had `longest_token` characters."""
+
+    tokens: int
+    longest_token: int
+
+    @property
+    def characters(self) -> int:
+        return max(LARGE_CHARACTERS, self.tokens * self.longest_token)
+
+    @property
+    def items(self) -> int:
+        """Messages or numbers, each of which takes a token or more."""
+        return max(LARGE_ITEMS, self.tokens)
+
+    def overflow(self, messages: Any, tools: Sequence[Any] = ()) -> HugePrompt | None:
+        """The error for a chat that cannot fit, or None if it may."""
+        count = len(messages) if isinstance(messages, list | tuple) else 0
+        if count > self.items:
+            return HugePrompt(count, self.tokens)
+        characters = count_characters([messages, tools])
+        # Each message takes a token besides its text.
+        return self.refusal(characters) if characters + count * self.longest_token > self.characters else None
+
+    def refusal(self, characters: int) -> HugePrompt:
+        """The error for that many characters, which are known not to fit."""
+        return HugePrompt(max(self.tokens + 1, characters // USUAL_TOKEN_CHARACTERS), self.tokens)
+
+    def cut(self, value: Any) -> Any:
+        """`value`, or if it cannot fit, a start of it that still does not."""
+        return excerpt(value, self.characters, self.items + 1) if self.overflow(value) else value
+
+
+def is_large(messages: Sequence[Any], tools: Sequence[Any] = ()) -> bool:
+    """Whether a chat is worth measuring against a `Capacity` before it is rendered."""
+    return len(messages) > LARGE_ITEMS or count_characters([messages, tools]) > LARGE_CHARACTERS
+
+
+def count_characters(value: Any) -> int:
+    """The length of the text in nested lists and dicts. Images do not count, nor thinking that a template may drop."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, list | tuple):
+        return sum(map(count_characters, value))
+    if not isinstance(value, dict) or _is_image(value):
+        return 0
+    total = sum(map(count_characters, value.values()))
+    if value.get("role") == "assistant":
+        thinking = sum(count_characters(value.get(key)) for key in THINKING_KEYS)
+        if isinstance(content := value.get("content"), str):
+            thinking += max(0, content.rfind(THINK_END))
+        if thinking <= LARGE_CHARACTERS:  # no model wrote more than that in a turn
+            total -= thinking
+    return total
+
+
+def excerpt(value: Any, characters: int, items: int) -> Any:
+    """The start of a text, or of each text and list in nested lists and dicts. Images stay whole."""
+    if isinstance(value, str):
+        return with_cut_note(value[:characters], value) if len(value) > characters else value
+    if isinstance(value, dict) and not _is_image(value):
+        return {key: excerpt(item, characters, items) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    kept = []
+    left = characters
+    for item in value[:items]:
+        kept.append(excerpt(item, characters, items))
+        left -= count_characters(kept[-1])
+        if left < 0:
+            break
+    return kept
+
+
+def to_store(unread: Any) -> Any:
+    """What is stored, and shown to rewards, of input that the model never read."""
+    is_huge = count_characters(unread) > MOST_UNREAD_CHARACTERS or (
+        isinstance(unread, list) and len(unread) > LARGE_ITEMS
+    )
+    return excerpt(unread, EXCERPT_CHARACTERS, LARGE_ITEMS) if is_huge else unread
+
+
+def with_cut_note(start: str, whole: str) -> str:
+    """`start`, with a note of how much of `whole` is missing. That counts what an earlier cut took."""
+    missing = len(whole) - len(start)
+    if earlier := CUT_NOTE.search(whole[-48:]):
+        missing += int(earlier[1].replace(",", "")) - len(earlier[0])
+    return f"{start}\n[cut: {missing:,} more characters]"
+
+
+def _is_image(part: Mapping[Any, Any]) -> bool:
+    kind = part.get("type")
+    return isinstance(kind, str) and kind in IMAGE_TYPES

@@ -1,0 +1,1 @@
+"""The inference engine that is built into Skerry."""

@@ -1,0 +1,1 @@
+"""Skerry's own compiled kernels. All are optional."""

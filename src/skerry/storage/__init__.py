@@ -1,0 +1,1 @@
+"""What a run writes to disk and a resume depends on: the event log, the episode store and the audit."""

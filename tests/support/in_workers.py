@@ -1,0 +1,43 @@
+"""Rewards in real worker processes, with no model and no torch."""
+
+import asyncio
+import contextlib
+import textwrap
+
+from skerry.agents.setup import AgentSetup
+from skerry.config import AgentConfig
+from skerry.records import Episode, Task, Turn
+
+TASK = Task(0, {"prompt": "Go."}, "Go.")
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
+@contextlib.asynccontextmanager
+async def scoring(debug=False, **agent):
+    """Yields a function that scores a completion, and returns its episode."""
+    cast = AgentSetup(AgentConfig(**{"timeout": 20} | agent), None, debug)
+
+    async def score(completion=""):
+        episode = Episode([Turn([1], [2], [-1.0], [0], "stop")], [{"role": "assistant", "content": completion}])
+        await cast.rewards.score_episode(TASK, episode, 0)
+        await cast.rewards.score_group(TASK, [episode])
+        return episode
+
+    async with contextlib.AsyncExitStack() as stack:
+        await cast.start(stack)
+        yield score
+
+
+def scored(completions=("",), **agent):
+    """The episodes of these completions, scored all at once."""
+
+    async def main():
+        async with scoring(**agent) as score:
+            return await asyncio.gather(*map(score, completions))
+
+    return asyncio.run(main())
