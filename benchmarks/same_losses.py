@@ -75,10 +75,11 @@ def train(cases: list[str], inputs: Path, results: Path) -> None:
             command = skerry.sft if case == "sft" else skerry.train
             command(settings_of(case, inputs, output))
             steps = [row for row in skerry.metrics(output) if "train/loss" in row]
+            files = sorted(Path(output, "model").glob("*.safetensors"))
             figures = {
                 "losses": [row["train/loss"] for row in steps],
                 "gradient norms": [row["train/grad_norm"] for row in steps],
-                "weights": hashlib.sha256(Path(output, "model/model.safetensors").read_bytes()).hexdigest(),
+                "weights": hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest(),
             }
         (results / f"{case}.json").write_text(json.dumps(figures))
 
