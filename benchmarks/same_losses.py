@@ -41,8 +41,8 @@ async def rewriting_agent(task: dict[str, Any], session: Any) -> float:
         if turn == 2:
             del messages[1:3]
         reply = await session.chat(messages)
-        messages += [reply, {"role": "user", "content": f"Go on ({turn})."}]
-    return reward(reply["content"])
+        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": f"Go on ({turn})."}]
+    return reward(reply)
 
 
 def settings_of(case: str, inputs: Path, output: str) -> dict[str, Any]:

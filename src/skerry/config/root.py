@@ -144,6 +144,8 @@ class Config(Section):
     """One of "cpu", "cuda" or "cuda:N". By default a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of matrix products; "auto" is bf16 where the hardware has it. Weights and optimizer state are always fp32."""
+    kernels: Literal["auto", "torch"] = "auto"
+    """With "auto", Skerry uses its own kernels where they pass the start-up check. "torch" turns them all off."""
     export_precision: Literal["fp32", "bf16"] = "fp32"
     """Of model/. Rounding to bf16 erases most small updates of full training. A merged adapter keeps its effect."""
     chat_template: Location | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import torch
@@ -34,6 +34,7 @@ class ModelSpec:
     seed: int = 0  # of a new adapter
     setting: str = "model"  # that names it
     share: tuple[int, int] | None = None  # this rank and their number, if the model is to be sharded
+    kernels: Literal["auto", "torch"] = "auto"
 
     @property
     def context_tokens(self) -> int:

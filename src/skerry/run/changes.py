@@ -36,7 +36,7 @@ class Effect(enum.Enum):
 # The first match counts, and a setting that matches none is taken to change episodes.
 EFFECTS = {
     Effect.NOTHING: (
-        *("output", "device", "debug", "checkpoint.*", "trackers.*", "gateway.*", "engine.*", "islands.*"),
+        *("output", "device", "kernels", "debug", "checkpoint.*", "trackers.*", "gateway.*", "engine.*", "islands.*"),
         *("trainer.micro_batch_tokens", "trainer.activation_checkpointing", "trainer.processes"),
         *("trainer.offload", "trainer.timeout"),
         *("rollout.max_concurrent_episodes", "rollout.patience", "rollout.max_tries"),

@@ -23,6 +23,7 @@ class ModelFiles:
             vision=config.processor_kwargs if sees else None,
             lora=config.lora if config.lora.is_on else None,
             seed=derive_seed(config.seed, "lora"),
+            kernels=config.kernels,
         )
         tokenizer, self._processor = loading.load_tokenizer(config.model), loading.load_processor(self.spec)
         if self._processor and self._processor.chat_template:
