@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
-from unittest import mock
 
 import torch
 import transformers
@@ -13,6 +12,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from skerry import private_apis
 from skerry.config import LoraConfig
 from skerry.errors import UsageError, first_line, is_out_of_memory, suggestion
 from skerry.workers.allocator import outside_the_heap
@@ -60,7 +60,7 @@ def choose_precision(precision: str, device: str) -> str:
     if precision != "auto":
         return precision
     if device == "cpu":
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        native = private_apis.cpu_has_native_bf16()
     else:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     return "bf16" if native else "fp32"
@@ -172,11 +172,12 @@ def _read(spec: ModelSpec, device_map: Any = None) -> Any:
 
 def _read_share(spec: ModelSpec, index: int, count: int) -> Any:
     """Every `count`th layer. The others' tensors have their shapes, but take no memory."""
-    names = decoder_layers(skeleton(spec))
-    places = {"": "cpu"} | {name: "cpu" if number % count == index else "meta" for number, name in enumerate(names)}
-    # It would add hooks that run the model across those two "devices".
-    with mock.patch("transformers.modeling_utils.accelerate_dispatch"):
-        model = _read(spec, places)
+    skipped: list[str] = []
+    for number, (prefix, layer) in enumerate(decoder_layers(skeleton(spec)).items()):
+        if number % count != index:
+            skipped += [name for name, _ in [*layer.named_parameters(prefix), *layer.named_buffers(prefix)]]
+    model = _read(spec, private_apis.device_map_that_skips(skipped))
+    private_apis.check_skipped(model, skipped)
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if tensor.is_meta:
