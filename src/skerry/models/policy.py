@@ -15,6 +15,7 @@ from skerry.attention import shared_prefix
 from skerry.attention.interface import Attention
 from skerry.attention.prefix_tree import Ints, PrefixTree
 from skerry.attention.shared_prefix import SharedPrefix, SharedPrefixAttention
+from skerry.kernels.report import KernelReport
 from skerry.models import lora, verify
 from skerry.models.frozen_projections import FusedProjection, PackedProjection, frozen
 from skerry.models.head import LOG_PROB_FLOOR, chunked_logprobs
@@ -29,12 +30,20 @@ HEAD_PIECE_ROWS = 2048  # pieces fit in the memory that the trainer has freed, w
 class Packed:
     """A forest of tokens, and what to score: term i is token `targets[i]` after node `parents[i]`."""
 
-    forest: PrefixTree
+    tree: PrefixTree
     parents: Ints
     targets: Ints
     images: Mapping[str, bytes]
-    stem: SharedPrefix | None = None  # it holds the first nodes, none of which is a parent. The caller closes it
+    prefix: SharedPrefix | None = None  # it holds the first nodes, none of which is a parent
     opens: SharedPrefix | None = None
+
+    @property
+    def forest(self) -> PrefixTree:  # TEMPORARY
+        return self.tree
+
+    @property
+    def stem(self) -> SharedPrefix | None:  # TEMPORARY
+        return self.prefix
 
 
 class Scores(NamedTuple):
@@ -68,6 +77,10 @@ class Policy(nn.Module):
     def prove(self) -> None:
         self._transform = verify.prove_head(self.model)
         self.why_unshared = verify.try_sharing(self.model, self._max_context_tokens, self._vision)
+
+    @property
+    def kernel_report(self) -> KernelReport:
+        return KernelReport((f"prefixes: {'shared' if self.shares else 'not shared'}",))
 
     @property
     def shares(self) -> bool:
