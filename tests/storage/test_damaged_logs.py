@@ -311,7 +311,7 @@ def test_only_a_run_that_has_not_finished_may_have_pending_groups(tmp_path, endi
     with event_log.EventLog(tmp_path) as events, episode_store.Store(tmp_path, "train") as stored:
         events.write("run_started", success_threshold=1.0)
         start_group(Ledger(events, stored), 0)
-        events.write(ending, step=0, steps=0)
+        events.write(ending, step=0, steps=0, cause="")
     assert cli.main(["audit", str(tmp_path)]) == exit_code
 
 

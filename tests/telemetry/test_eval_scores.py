@@ -14,7 +14,7 @@ def evaluation(step, rewards, **fields):
         r if isinstance(r, Episode) else Episode(reward=r, drop_reason="reward_error" if r is None else None)
         for r in rewards
     ]
-    groups = [episode_store.summarize(Group("", Task(0, {}, ""), 0, step, [e])) | {"stored": 0} for e in episodes]
+    groups = [episode_store.summarize(Group("", Task(0, {}, ""), 0, step, [e])) for e in episodes]
     return {"event": "evaluated", "version": step, "set": "test", "groups": groups} | fields
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from skerry.records import Group
-from skerry.storage import json_lines, json_values
+from skerry.storage import format_1, json_lines, json_values
 from skerry.storage.group_records import decode, encode
+from skerry.storage.reports import GroupSummary
 
 Kind = Literal["train", "eval"]
 ID = re.compile(rb'\{"format":\d+,"id":"([^"]*)"')
@@ -30,9 +31,9 @@ class Store(json_lines.Log):
         super().__init__(_path(folder, kind))
         self.folder = folder
 
-    def add(self, group: Group) -> dict[str, Any]:
+    def add(self, group: Group) -> GroupSummary:
         """Store the group. Returns its summary, with its offset as `stored`."""
-        return summarize(group) | {"stored": self.append(json_values.dumps(encode(group)))}
+        return summarize(group, stored=self.append(json_values.dumps(encode(group))))
 
 
 class StoredGroups:
@@ -143,23 +144,24 @@ def evaluated_places(event: dict[str, Any]) -> list[Place]:
     ]
 
 
-def summarize(group: Group) -> dict[str, Any]:
+def summarize(group: Group, stored: int = 0) -> GroupSummary:
     """What the metrics need, a list for each quantity with an entry for each episode."""
     episodes = group.episodes
     names = dict.fromkeys(name for episode in episodes for name in episode.parts)
-    return {
-        "reward": [episode.reward for episode in episodes],
-        "success": [episode.success for episode in episodes],
-        "parts": {name: [episode.parts.get(name) for episode in episodes] for name in names},
-        "drop_reason": [episode.drop_reason for episode in episodes],
-        "tokens": [episode.action_tokens for episode in episodes],
-        "turns": [len(episode.turns) for episode in episodes],
-        "samples": [len(episode.samples()) for episode in episodes],
-        "truncated": [episode.truncated for episode in episodes],
-        "spoiled": [episode.spoiled for episode in episodes],
-        "logprob": [None if e.drop_reason else sum(sum(turn.logprobs) for turn in e.turns) for e in episodes],
-        "oldest_version": min((min(t.versions) for e in group.usable for t in e.turns if t.versions), default=None),
-    }
+    return GroupSummary(
+        reward=[episode.reward for episode in episodes],
+        success=[episode.success for episode in episodes],
+        parts={name: [episode.parts.get(name) for episode in episodes] for name in names},
+        drop_reason=[episode.drop_reason for episode in episodes],
+        tokens=[episode.action_tokens for episode in episodes],
+        turns=[len(episode.turns) for episode in episodes],
+        samples=[len(episode.samples()) for episode in episodes],
+        truncated=[episode.truncated for episode in episodes],
+        spoiled=[episode.spoiled for episode in episodes],
+        logprob=[None if e.drop_reason else sum(sum(turn.logprobs) for turn in e.turns) for e in episodes],
+        oldest_version=min((min(t.versions) for e in group.usable for t in e.turns if t.versions), default=None),
+        stored=stored,
+    )
 
 
 def _identity(line: bytes) -> tuple[int, str]:
@@ -174,8 +176,6 @@ def _is_line_of(place: Place, offset: int, id: str) -> bool:
 
 
 def _format_1_group(line: bytes) -> Group | None:
-    from skerry.storage import format_1  # here, since pydantic is slow to import
-
     try:
         record = json_values.loads(line)
         return decode(record) if format_1.is_group(record) else None

@@ -9,8 +9,9 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 import orjson
 
 LONGEST_BYTES = 1024  # longer ones are described by their size and digest
@@ -20,14 +21,25 @@ MOST_INTEGER_BITS = 14_000  # Python refuses to print or parse longer ones
 DEEPEST = 100
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 PASS_THROUGH = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
+# msgspec has forms of its own for these, which differ from those of `plain`.
+LEFT_TO_PLAIN = (bytes, bytearray, memoryview, datetime.datetime, datetime.time, datetime.timedelta)
 
 
-def dumps(value: Any) -> bytes:
-    """`plain(value)` as strict JSON, in UTF-8."""
+def dumps(value: Any, lone_surrogates: Literal["escape", "replace"] = "escape") -> bytes:
+    """`plain(value)` as strict JSON, in UTF-8. Every line of the event log and the episode stores is encoded here.
+
+    Half a surrogate pair is escaped, or replaced by a question mark for a parser that refuses such an escape.
+    """
     try:
         return orjson.dumps(value, default=plain, option=PASS_THROUGH)
     except TypeError:  # keys that are not text, integers past 64 bits, half a surrogate pair, or a cycle
-        return json.dumps(plain(value), separators=(",", ":")).encode()
+        text = json.dumps(plain(value), ensure_ascii=lone_surrogates == "escape", separators=(",", ":"))
+        return text.encode(errors="replace")
+
+
+def of_record(record: msgspec.Struct) -> dict[str, Any]:
+    """An event or a report as a dict, with the keys that it has on disk."""
+    return msgspec.to_builtins(record, enc_hook=plain, builtin_types=LEFT_TO_PLAIN)
 
 
 def loads(text: bytes | str) -> Any:

@@ -24,7 +24,7 @@ Entry = tuple[
 def metrics(run: Folder) -> list[Row]:
     """One dict a step."""
     with garbage_collection.paused():  # events hold no cycles, and looking for some takes a third of the time
-        return rows(event_log.stream(Path(run)))
+        return rows(event_log.stream_events(Path(run)))
 
 
 def audit(*runs: Folder) -> dict[str, Any]:
@@ -34,9 +34,9 @@ def audit(*runs: Folder) -> dict[str, Any]:
     with garbage_collection.paused():
         for path, folder in {os.path.abspath(run): Path(run) for run in runs}.items():
             if event_log.is_syncers(event_log.first_event(folder)):
-                pools.append(PoolAudit(event_log.stream(folder)))
+                pools.append(PoolAudit(event_log.stream_events(folder)))
             else:
-                ledgers[path] = books.GroupAudit(event_log.stream(folder))
+                ledgers[path] = books.GroupAudit(event_log.stream_events(folder))
                 ledgers[path].check_stores(folder)
         if len(pools) > 1:
             raise UsageError("Give one syncer's folder, with those of its islands.")
@@ -47,7 +47,7 @@ def episodes(
     run: Folder, *, step: int | None = None, eval: bool = False, tokens: bool = False
 ) -> Iterator[dict[str, Any]]:
     """One dict for each finished episode that was trained or dropped; with `eval`, for each that was evaluated."""
-    events = event_log.stream(Path(run))
+    events = event_log.stream_events(Path(run))
     stored = episode_store.StoredGroups(Path(run), "eval" if eval else "train")
     for place, heading, reason in _evaluated(events) if eval else _ended(events):
         if step in (None, heading["step"]) and (group := stored.get_or_warn(place)):

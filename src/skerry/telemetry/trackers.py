@@ -11,6 +11,7 @@ from typing import Any
 
 from skerry.errors import RunError, UsageError, first_line
 from skerry.storage import event_log, json_lines
+from skerry.storage.event_reader import CHECKPOINT_PATTERN, EventReader
 from skerry.telemetry.view import RunView
 
 
@@ -114,8 +115,8 @@ def fill_in(folder: Path, tensorboard: bool, project: str | None) -> None:
 
 
 def _lost_checkpoints(folder: Path) -> int:
-    taped = len(event_log.SAVED.findall((folder / event_log.TAPE_FILE).read_bytes()))
-    _, events = event_log.Reader(folder).news()
+    taped = len(CHECKPOINT_PATTERN.findall((folder / event_log.TAPE_FILE).read_bytes()))
+    _, events = EventReader(folder).read_new()
     return taped - sum(event["event"] == "checkpoint_saved" for event in events)
 
 

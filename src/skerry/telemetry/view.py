@@ -8,6 +8,8 @@ from typing import Any
 from skerry.islands.pool_state import PoolAudit
 from skerry.storage import episode_store, event_log
 from skerry.storage.audit import GroupAudit
+from skerry.storage.event_reader import EventReader
+from skerry.storage.events import PoolChange
 from skerry.telemetry.diagnosis import Diagnosis
 from skerry.telemetry.metrics import MetricsReader, Row
 from skerry.workers import garbage_collection
@@ -20,15 +22,15 @@ POOL_EVENTS = ("pool_join", "pool_leave", "push_accepted", "round_merged", "isla
 class RunView:
     def __init__(self, folder: Path, most_bytes: float = math.inf) -> None:
         """Of a tape that is k times `most_bytes` long, every k-th step gets the metrics of its episodes."""
-        self.folder, self._reader, self._most_bytes = folder, event_log.Reader(folder), most_bytes
+        self.folder, self._reader, self._most_bytes = folder, EventReader(folder), most_bytes
         self._clear()
 
     def refresh(self) -> bool:
         """Whether anything has changed."""
-        is_anew, events = self._reader.news()
+        is_anew, events = self._reader.read_new()
         if is_anew:
             self._clear()
-        last, self._metrics.stride = self.last, int(self._reader.unread / self._most_bytes) or 1
+        last, self._metrics.stride = self.last, int(self._reader.bytes_left / self._most_bytes) or 1
         with garbage_collection.paused():
             for event in events:
                 self._feed(event)
@@ -54,7 +56,7 @@ class RunView:
     def _feed(self, event: event_log.Event) -> None:
         kind, self.last = event["event"], event
         self.books.feed(event)
-        if self._reader.unread < RECENT_BYTES:  # holding on to each event for a while is slow
+        if self._reader.bytes_left < RECENT_BYTES:  # holding on to each event for a while is slow
             self.recent.append(event)
         if row := self._metrics.feed(event):
             self.rows[int(row["step"])] |= row
@@ -74,7 +76,7 @@ class RunView:
             self.saved_step = event["step"]
         elif kind in POOL_EVENTS:
             self.pool_events.append(event)
-        if self.pool is None and (kind in event_log.POOL_CHANGES or event_log.is_syncers(event)):
+        if self.pool is None and (isinstance(event, PoolChange) or event_log.is_syncers(event)):
             self.pool = PoolAudit()
         if self.pool:
             self.pool.apply(event)
