@@ -139,7 +139,7 @@ def test_the_digest_follows_edits_to_the_code_and_nothing_else(tmp_path):
 
 
 SCRIPT = """
-    from skerry.agents.setup import Cast
+    from skerry.agents.setup import AgentSetup
     from skerry.config import AgentConfig
 
     def is_polite(text):
@@ -150,7 +150,7 @@ SCRIPT = """
         return BONUS * is_polite(completion)
 
     def show():
-        print(Cast(AgentConfig(reward=score), None, False).code_digest)
+        print(AgentSetup(AgentConfig(reward=score), None, False).code_digest)
 
     for BONUS in (1, 2):
         show()

@@ -130,7 +130,8 @@ class EnvironmentAgent(WorkerAgent):
 
     @contextlib.asynccontextmanager
     async def _instance(self, session: Session, host: RpcClient[Any]) -> AsyncIterator[Callable[..., Any]]:
-        key, method = next(self._keys), "call_async" if self.is_async else "call"
+        key = next(self._keys)
+        method = Environments.call_async if self.is_async else Environments.call
         call = functools.partial(host.call, method, key, session.sampler.capacity)
         try:
             yield call
