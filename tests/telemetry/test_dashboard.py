@@ -148,7 +148,7 @@ def test_the_server_only_reads_and_answers_only_to_its_own_name(project):
                 return connection.getresponse().status
 
         assert status("GET", "/api/runs") == 200
-        assert status("GET", "/api/runs", RpcClient="elsewhere.example") == 403
+        assert status("GET", "/api/runs", Host="elsewhere.example") == 403
         assert status("POST", "/api/runs") == 501
         assert status("GET", "/api/../config.toml") == status("GET", "/api/groups/7/1") == 404
 
