@@ -17,7 +17,7 @@ import transformers
 
 import skerry
 from skerry.config import IslandsConfig
-from skerry.islands.base_weights import Anchor
+from skerry.islands.base_weights import BaseWeights
 from skerry.islands.merge import Globals
 from skerry.models.loading import ModelSpec, load_tokenizer
 from skerry.models.policy import Policy
@@ -65,7 +65,7 @@ def runs(model: str, folder: Path) -> Seconds:
 
 def merges(model: str, folder: Path) -> Seconds:
     policy = Policy(ModelSpec(model))
-    anchor = Anchor(policy, ALONE)
+    anchor = BaseWeights(policy, ALONE)
     pool = Globals({name: tensor.clone() for name, tensor in policy.weights()}, IslandsConfig(), folder)
     for _, tensor in policy.weights():
         tensor *= 1.001

@@ -16,10 +16,13 @@ from whole_runs import events, train
 
 from skerry.engines.embedded.batcher import Batcher
 from skerry.storage import event_log
+from skerry.training.step import train_step
+from skerry.workers.rpc import ThreadClient
 
 GOLDEN = Path(__file__).with_name("golden")
 NOT_BEHAVIOUR = {"time", "seconds", "stored", "skerry", "fixed", "vocabulary", "format", "scoring", "settings"}
-CALL_SECONDS = {("Batcher", "step"): 1, ("Trainer", "step"): 3.5}
+DECODE_SECONDS = 1
+TRAIN_SECONDS = 3.5
 
 
 class Inline(Executor):
@@ -32,24 +35,25 @@ class Inline(Executor):
         return scripted.run(main)
 
 
-class TimedHost:
-    def __init__(self, guest, in_process):
-        self.guest, self.in_process = guest, in_process
-
-    async def call(self, method, *args):
-        await scripted.pass_time(CALL_SECONDS.get((type(self.guest).__name__, method), 0))
-        return getattr(self.guest, method)(*args)
-
-    async def close(self):
-        self.guest = None
+class TimedClient(ThreadClient):
+    async def _invoke(self, name, *call):
+        await scripted.pass_time(DECODE_SECONDS if name == "step" else 0)
+        return await super()._invoke(name, *call)
 
 
-async def on_thread(_, factory, *args):
-    return TimedHost(factory(*args), True)
+async def on_thread(executor, factory, *args):
+    return TimedClient(executor, factory(*args))
 
 
-async def in_process(_, __, *args):
-    return TimedHost(Batcher(*args), False)
+async def as_if_in_a_process(_, __, *args):
+    client = TimedClient(Inline(), Batcher(*args))
+    client.in_process = False
+    return client
+
+
+async def timed_train_step(*args):
+    await scripted.pass_time(TRAIN_SECONDS)
+    return await train_step(*args)
 
 
 async def judge(completion_ids, answer):
@@ -71,7 +75,8 @@ def behaviour(value):
 def test_the_tape_is_the_golden_one(project, tmp_path, monkeypatch, request, placement, pace, max_staleness):
     monkeypatch.setattr("skerry.api.DeviceThread", Inline)
     monkeypatch.setattr("skerry.workers.rpc.ThreadClient.start", on_thread)
-    monkeypatch.setattr("skerry.workers.rpc.ProcessClient.start", in_process)
+    monkeypatch.setattr("skerry.workers.rpc.ProcessClient.start", as_if_in_a_process)
+    monkeypatch.setattr("skerry.run.loop.train_step", timed_train_step)
     # With weights of zero every token is equally likely, so the samples depend on the seeds alone.
     model = tiny.save(tmp_path / "model", edit=lambda model: [weight.zero_() for weight in model.parameters()])
     run = train(

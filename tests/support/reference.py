@@ -9,11 +9,15 @@ import torch
 
 from skerry.algorithms.algorithm import Algorithm
 from skerry.config import AlgorithmConfig, LoraConfig, OptimizerConfig, TrainerConfig
+from skerry.islands.base_weights import BaseWeights
 from skerry.models.loading import ModelSpec
 from skerry.records import Episode, Group, Task, Turn
+from skerry.training.distributed.ranks import ALONE
 from skerry.training.models import Specs
 from skerry.training.packing import pack
 from skerry.training.trainer import Trainer
+from skerry.training.weight_sender import TrainerWeights, WeightSender
+from skerry.workers.rpc import ThreadClient
 
 TOKEN_LIMIT, VALUE_CLIP = 40, 0.02
 
@@ -75,8 +79,32 @@ def build_batch(groups, **algorithm):
     return Algorithm(AlgorithmConfig(**algorithm), TOKEN_LIMIT).build_batch(groups)
 
 
+class LocalTrainer(Trainer):
+    """A trainer that tests call directly, with no event loop."""
+
+    def weights(self, frozen_too=False):
+        return list(self.policy.weights(frozen_too))
+
+    def prefiller(self):  # TEMPORARY: use WeightSender(trainer.policy, ALONE)
+        return None if self.models.critic else self.outlet("prefiller")
+
+    def outlet(self, method, *args):  # TEMPORARY: use WeightSender(trainer.policy, ALONE)
+        return getattr(WeightSender(self.policy, ALONE), method)(*args)
+
+    def anchor(self, method, *args):  # TEMPORARY: use BaseWeights(trainer.policy, ALONE)
+        if not hasattr(self, "_base_weights"):
+            self._base_weights = BaseWeights(self.policy, ALONE)
+        return getattr(self._base_weights, method)(*args)
+
+
+def weights_of(trainer, executor):
+    """What an engine loads from a trainer that works on `executor`."""
+    sender = ThreadClient(executor, WeightSender(trainer.policy, ALONE))
+    return TrainerWeights(sender, may_prefill=not trainer.models.critic)
+
+
 def trainer(folder, *args, **settings):
-    return Trainer(*trainer_arguments(folder, *args, **settings))
+    return LocalTrainer(*trainer_arguments(folder, *args, **settings))
 
 
 def trainer_arguments(

@@ -24,15 +24,17 @@ def check_same_parameters(weights: Mapping[str, Tensor], snapshot: Path) -> None
         )
 
 
-class Anchor:
+class BaseWeights:
     """It lies in main memory, and is sharded as the weights are."""
 
     def __init__(self, policy: Policy, ranks: Ranks) -> None:
+        self._policy = policy
         self._weights, self._ranks = dict(sorted(policy.weights())), ranks
         self._anchor = {name: local(tensor).to("cpu", copy=True) for name, tensor in self._weights.items()}
 
     def reset(self, snapshot: Path | None) -> str:
         """Give up the island's own change, after taking `snapshot` as the anchor. Returns the weights' digest."""
+        self._policy.prefilled = None
         if snapshot:
             check_same_parameters(self._weights, snapshot)
         for name, tensor in self._weights.items():
@@ -55,6 +57,7 @@ class Anchor:
 
         What is left is its change since that push, plus what compression left out of it.
         """
+        self._policy.prefilled = None
         for name, tensor in self._weights.items():
             change = codec.read(merged, name)
             self._add(self._anchor[name], change, 1.0, tensor)

@@ -9,6 +9,7 @@ from typing import Any
 from skerry.config import Config
 from skerry.errors import Interrupted, RunError
 from skerry.islands import wire
+from skerry.islands.base_weights import BaseWeights
 from skerry.islands.link import Link, Rejected
 from skerry.islands.membership import DamagedDownload, Membership
 from skerry.records import Group
@@ -33,7 +34,7 @@ class Island:
         scheduler: Scheduler,
         ledger: Ledger,
         tape: EventLog,
-        trainer: RpcClient[Any],
+        base_weights: RpcClient[BaseWeights],
         stop_signal: StopSignal,
         pause: Callable[[], Awaitable[None]],
         resume: Callable[[], Awaitable[None]],
@@ -45,7 +46,7 @@ class Island:
             ledger,
             tape,
         )
-        self._trainer, self._stop_signal, self._pause, self._resume = trainer, stop_signal, pause, resume
+        self._base_weights, self._stop_signal, self._pause, self._resume = base_weights, stop_signal, pause, resume
         self._reserve = (RESERVE_STEPS + config.rollout.max_staleness) * config.rollout.groups_per_step
         self._folder, self._link = Path(config.output or "", "island"), Link(config.islands, ledger.notice)
         self._run_folder = SameFolder(self._folder.parent)
@@ -157,7 +158,7 @@ class Island:
         path, ledger = self._folder / "push.safetensors", self._ledger
         self._run_folder.check()
         with if_disk_fails(path):
-            await self._timed("islands_codec", self._trainer.call_by_name("anchor", "write_change", path))
+            await self._timed("islands_codec", self._base_weights.call(BaseWeights.write_change, path))
         held = {position for position, _ in ledger.draws.waiting} | {
             group.task.position for group in ledger.open.values()
         }
@@ -170,7 +171,9 @@ class Island:
     async def _apply(self, stay: Membership) -> None:
         while path := stay.fetched.pop(self._round + 1, None):
             own = stay.push_in(self._round + 1)
-            await self._timed("islands_codec", self._trainer.call_by_name("anchor", "advance", path, own and own.path))
+            await self._timed(
+                "islands_codec", self._base_weights.call(BaseWeights.advance, path, own.path if own else None)
+            )
             self._round, self._received_at = self._round + 1, self._ledger.step
             self._tape.write("global_applied", round=self._round, own=bool(own), bytes=path.stat().st_size)
             path.unlink()
@@ -185,10 +188,10 @@ class Island:
     async def _reset(self, stay: Membership, digest: str | None) -> str:
         """To the weights of the present round. The anchor may be those, if it has `digest`."""
         await self._pause()
-        if digest and digest == await self._trainer.call_by_name("anchor", "reset", None):
+        if digest and digest == await self._base_weights.call(BaseWeights.reset, None):
             return digest
         path = await stay.snapshot(self._round)
-        found: str = await self._trainer.call_by_name("anchor", "reset", path)
+        found: str = await self._base_weights.call(BaseWeights.reset, path)
         path.unlink()
         return found
 

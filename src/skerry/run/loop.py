@@ -2,8 +2,8 @@
 
 import time
 
-from skerry.engines.weights import Weights
 from skerry.run.training_run import TrainingRun
+from skerry.training.step import train_step
 
 
 async def train(run: TrainingRun) -> None:
@@ -29,14 +29,14 @@ async def _step(run: TrainingRun) -> bool:
     if engine:
         await run.stop_signal.guard(engine.yield_device())
     carry_over = run.carry_over(groups)
-    report = await trainer.call_by_name("step", batch, *run.learning_rates(), run.stop_signal.check)
+    report = await train_step(trainer, run.algorithm, batch, run.learning_rates())
     seconds = {"wait": waited, "train": time.perf_counter() - started - waited}
     try:
         run.ownership.check()
         if run.island:
             seconds |= await run.island.take_news()
         if engine:
-            await run.stop_signal.guard(engine.load(Weights(trainer), version=step))
+            await run.stop_signal.guard(engine.load(trainer.weights(), version=step))
     finally:
         # The weights have changed, so the books must say so even if the engine has died.
         run.tape.write("rl_rollout_carry_over", step=step, **carry_over)

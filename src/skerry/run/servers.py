@@ -22,13 +22,11 @@ from skerry.engines.remote.replica import Release, Replica
 from skerry.engines.remote.server import Launch
 from skerry.engines.remote.sglang import Sglang
 from skerry.engines.remote.vllm import Vllm
-from skerry.engines.weights import Weights
 from skerry.errors import UsageError
 from skerry.models import loading, lora
 from skerry.records import derive_seed
 from skerry.run.engines import RunContext, spare_gpus
-from skerry.training.weight_sender import Untrained
-from skerry.workers.rpc import ThreadClient
+from skerry.training.weight_sender import untrained_weights
 
 KINDS: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
 
@@ -72,7 +70,7 @@ async def start_remote(
         stack.push_async_callback(_cancel, asyncio.create_task(launch.keep_running(replica, *how, engine.fail)))
     stack.push_async_callback(engine.close)
     if not is_trained and (settings.urls or _merges(config, spec)):
-        await engine.load(Weights(await ThreadClient.start(stage.device, Untrained, spec)), 0)
+        await engine.load(await untrained_weights(spec, stage.device), 0)
     elif not is_trained:
         await engine.serve(Release("skerry", 0, adapter=spec.lora.adapter if spec.lora else None))
     return engine

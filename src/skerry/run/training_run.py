@@ -1,21 +1,16 @@
 """The parts of a training run, and its chores between steps: evaluation, checkpoints and the export."""
 
-import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from skerry.algorithms.algorithm import Algorithm
 from skerry.config import Config
 from skerry.engines.protocol import Engine
-from skerry.engines.weights import Weights
 from skerry.errors import Interrupted, RunError, SkerryError, explain
-from skerry.models.loading import choose_device
 from skerry.records import Group
 from skerry.rollout.replay import Recording, Replay
 from skerry.rollout.scheduler import Plan, Scheduler
@@ -31,12 +26,11 @@ from skerry.storage import event_log
 from skerry.storage.atomic import atomic_folder, write_atomically
 from skerry.storage.event_log import Event
 from skerry.telemetry.console import Console
-from skerry.training.distributed import rank_group
+from skerry.training.client import start_trainer
 from skerry.training.export import Chat
 from skerry.training.models import Specs
-from skerry.training.optimizer import learning_rates
-from skerry.training.trainer import Trainer
-from skerry.workers.rpc import RpcClient, ThreadClient
+from skerry.training.optimizer import LearningRates, learning_rates
+from skerry.training.step import total_logprob
 from skerry.workers.stop_signal import StopSignal
 
 if TYPE_CHECKING:
@@ -91,10 +85,11 @@ class TrainingRun:
         if self._actor:
             await self._actor.start(stage, True, folder.checkpoint.folder if folder.checkpoint else None, folder.step)
             self.engine = self._actor.engine
-        self.trainer = await self._start_trainer(stage)
+        saved = folder.checkpoint.folder if folder.checkpoint else None
+        self.trainer = await start_trainer(config, self._specs, self.algorithm, saved, stack, device, self.stop_signal)
         if self.engine and (self.engine.colocated or config.engine.backend != "embedded"):
             # A colocated engine has these values already, but from now on it and the trainer hold them once.
-            await self.engine.load(Weights(self.trainer, frozen_too=True), folder.step)
+            await self.engine.load(self.trainer.weights(frozen_too=True), folder.step)
         self.stop_signal.check()
         self._console.say(f"Training {config.model} on {spec.device} in {spec.precision}, into {folder.path}")
         facts = {"former_best": self._best.former} if self._best.former else {}
@@ -120,7 +115,7 @@ class TrainingRun:
         if self.island:
             await self.island.join()
 
-    def learning_rates(self) -> tuple[float | None, float]:
+    def learning_rates(self) -> LearningRates:
         """Of the next step."""
         return learning_rates(
             self.config, *self.island.progress() if self.island else (self.ledger.step + 1, self.steps)
@@ -143,14 +138,14 @@ class TrainingRun:
     async def checkpoint(self) -> None:
         step, checkpoints, config = self.ledger.step, self._folder.checkpoints, self.config.checkpoint
         self.ownership.check()
-        if not step or not await self.trainer.call_by_name("is_between_steps"):
+        if not step or not await self.trainer.is_between_steps():
             return
         self._console.status("saving")
         try:
             self._evaluations.sync()
             with checkpoints.writing(step, self._best.score(step), self._folder.snapshot(self.ledger)) as folder:
                 if folder is not None:
-                    await self.trainer.call_by_name("save", folder, self._chat)
+                    await self.trainer.save_checkpoint(folder, self._chat)
                 self.ownership.check()
         except Exception as error:
             raise RunError(
@@ -183,15 +178,15 @@ class TrainingRun:
     async def finish(self) -> None:
         config, target = self.config, self._folder.path / "model"
         if config.lora.is_on:
-            await self._publish(target.with_name("adapter"), "save_policy")
-        await self._publish(target, "export", self._chat, config.export_precision)
+            await self._publish(target.with_name("adapter"), self.trainer.save_policy)
+        await self._publish(target, lambda folder: self.trainer.export(folder, self._chat, config.export_precision))
         self.tape.write("run_finished", step=self.ledger.step, steps=self.steps)
         self._console.say(f"Finished. The model is in {target}")
 
-    async def _publish(self, target: Path, method: str, *args: Any) -> None:
+    async def _publish(self, target: Path, write: Callable[[Path], Awaitable[None]]) -> None:
         self.ownership.check()
         with atomic_folder(target) as folder:
-            await self.trainer.call_by_name(method, folder, *args)
+            await write(folder)
             self.ownership.check()
 
     def carry_over(self, groups: list[Group]) -> dict[str, Any]:
@@ -208,24 +203,9 @@ class TrainingRun:
             stale_dropped_groups=self.rollouts.stale_drops,
         )
 
-    async def _start_trainer(self, stage: RunContext) -> RpcClient[Any]:
-        config, device, saved = self.config, self._files.spec.device, self._folder.checkpoint
-        sections = (config.trainer, self.algorithm, config.optimizer, config.rollout.temperature, config.critic.clip)
-        trainer: tuple[Any, ...] = (Trainer, self._specs, *sections, saved.folder if saved else None)
-        if not rank_group.is_sharded(config.trainer):
-            host = await ThreadClient.start(stage.device, *trainer)
-            stage.stack.push_async_callback(host.close)
-            return host
-        if device != "cpu":
-            last = (torch.device(device).index or 0) + rank_group.ranks_here(config.trainer) - 1
-            choose_device(f"cuda:{last}", "The last rank's device")
-        threads = await asyncio.wrap_future(stage.device.submit(torch.get_num_threads))
-        return await rank_group.RankGroup.start(
-            stage.stack, self.stop_signal, config.trainer, threads, device, *trainer
-        )
-
     async def _as_island(self, scheduler: Scheduler) -> "Island":
         from skerry.islands import wire
+        from skerry.islands.base_weights import BaseWeights
         from skerry.islands.island import Island
         from skerry.run.pool import shared_settings
 
@@ -242,7 +222,7 @@ class TrainingRun:
         async def resume() -> None:
             step = self.ledger.step
             self._rescored_step = step
-            await engine.load(Weights(self.trainer), step)
+            await engine.load(self.trainer.weights(), step)
 
         return Island(
             config,
@@ -250,7 +230,7 @@ class TrainingRun:
             scheduler,
             self.ledger,
             self.tape,
-            self.trainer,
+            await self.trainer.attach(BaseWeights),
             self.stop_signal,
             engine.yield_device,
             resume,
@@ -270,7 +250,7 @@ class TrainingRun:
         self._rescored_step = None
 
     async def _logprob(self, groups: list[Group]) -> float:
-        return await self.trainer.call_by_name("logprob", self.algorithm.build_batch(groups))
+        return await total_logprob(self.trainer, self.algorithm.build_batch(groups))
 
     async def _sample(self, actor: RolloutRunner, name: str, step: int) -> Event:
         groups, notice = await actor.evaluate(name, step, self._evaluations.add, self._console.status)

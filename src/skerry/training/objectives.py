@@ -55,12 +55,12 @@ class PolicyObjective:
         # In the first update every ratio is 1, and from then on the old policy is known.
         if self._algorithm.needs_episode_correction or (self._algorithm.needs_episode_ratio and self._updates > 1):
             owners = [self._owner[micro.tokens].unique() for micro in update]
-            self._is_split = self._ranks.sum(torch.cat(owners).bincount(minlength=len(self._lengths))) > 1
-            needed = self._ranks.sum(torch.stack([self._is_split[owned].sum() for owned in owners]))
+            self._is_split = self._ranks.sum(torch.cat(owners).bincount(minlength=len(self._lengths)), "data") > 1
+            needed = self._ranks.sum(torch.stack([self._is_split[owned].sum() for owned in owners]), "data")
             for micro in in_turn(itertools.compress(update, needed.tolist())):
                 with torch.no_grad():
                     self._split_sums += self._sums(micro.tokens, self.output(micro.packed)[: len(micro.tokens)])
-            self._ranks.sum(self._split_sums)
+            self._ranks.sum(self._split_sums, "data")
 
     def output(self, packed: Packed) -> Tensor:
         return self._score(packed).logprobs

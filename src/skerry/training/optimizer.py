@@ -1,6 +1,7 @@
 """AdamW on the fp32 weights, with clipping and a schedule."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,13 @@ from skerry.config import Config, OptimizerConfig
 from skerry.training.distributed.ranks import Ranks, local, placed_like
 
 NORM_PIECE = {"cpu": 2**18, "cuda": 2**26}
+
+
+class LearningRates(NamedTuple):
+    """The rates of one step."""
+
+    policy: float | None  # None while the critic warms up: the policy then does not train
+    critic: float = 0.0
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
@@ -20,11 +28,11 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
 
 
-def learning_rates(config: Config, step: int, steps: int) -> tuple[float | None, float]:
+def learning_rates(config: Config, step: int, steps: int) -> LearningRates:
     """The policy's rate, which is None while the critic warms up, and the critic's."""
     waits, critic = config.critic.warmup_steps, config.optimizer.model_copy(update={"lr": config.critic.lr})
     policy = learning_rate(config.optimizer, step - waits, steps - waits) if step > waits else None
-    return policy, learning_rate(critic, step, steps)
+    return LearningRates(policy, learning_rate(critic, step, steps))
 
 
 class Optimizer:
@@ -57,7 +65,7 @@ class Optimizer:
         """Apply the accumulated gradient unless it is not finite. Returns its norm before clipping."""
         # A product, because a CPU adds it up far more exactly than a norm of this length.
         squares = torch.stack([piece @ piece for piece in self._gradient.split(NORM_PIECE[self._gradient.device.type])])
-        norm = math.sqrt(self._ranks.sum(squares.double().sum()).item())
+        norm = math.sqrt(self._ranks.sum(squares.double().sum(), over="data").item())
         if math.isfinite(norm):
             if norm > self._max_grad_norm:
                 self._gradient *= self._max_grad_norm / (norm + 1e-6)

@@ -16,7 +16,7 @@ from skerry.algorithms.batch import Batch
 from skerry.algorithms.estimators import Floats
 from skerry.config import OptimizerConfig, TrainerConfig
 from skerry.errors import UsageError, if_out_of_memory
-from skerry.islands.base_weights import Anchor
+from skerry.kernels.report import KernelReport
 from skerry.models.policy import Packed, Policy, Scores
 from skerry.models.routers import routers
 from skerry.training import manifest, trainer_state
@@ -25,8 +25,8 @@ from skerry.training.export import Chat
 from skerry.training.models import Models, Specs
 from skerry.training.objectives import CriticObjective, Objective, PolicyObjective, Update
 from skerry.training.optimizer import Optimizer
-from skerry.training.packing import can_reuse_prefix, in_turn, pack, token_counts
-from skerry.training.weight_sender import WeightSender
+from skerry.training.packing import in_turn, pack, token_counts
+from skerry.training.transport import StopCheck
 from skerry.workers import allocator
 
 
@@ -42,6 +42,7 @@ class Trainer:
         value_clip: float,
         checkpoint: Path | None = None,
         ranks: Ranks = ALONE,
+        check_stop: StopCheck = lambda: None,
     ) -> None:
         self._budget, self._algorithm, self._ranks = config.micro_batch_tokens, algorithm, ranks
         self._temperature, self._value_clip = temperature, value_clip
@@ -49,24 +50,21 @@ class Trainer:
         self.policy, self._critic = self.models.policy, self.models.critic
         self._optimizer = Optimizer(self.policy.model, optimizer, ranks)
         self._critic_optimizer = Optimizer(self._critic, optimizer, ranks) if self._critic else None
-        self._outlet = WeightSender(self.policy, ranks)
-        self._anchor: Anchor | None = None  # an island's
+        self._attached: list[Any] = []
         if checkpoint:
             self._restore(checkpoint)
         self._between_steps = True
-        self._check: Callable[[], None] = lambda: None
+        self._check = check_stop
 
     @if_out_of_memory(
         "The trainer", "Lower trainer.micro_batch_tokens, or set trainer.activation_checkpointing = true."
     )
-    def step(
-        self, batch: Batch, lr: float | None, critic_lr: float = 0.0, check: Callable[[], None] = lambda: None
-    ) -> dict[str, Any]:
+    def step(self, batch: Batch, lr: float | None, critic_lr: float = 0.0) -> dict[str, Any]:
         """Train, and report sums and counts. With no `lr`, only the critic learns.
 
         `check` may raise, to give up while the weights are still unchanged.
         """
-        self._check, weights = check, self._column(batch.weights)
+        weights = self._column(batch.weights)
         columns, kl = self._score_ahead(batch)
         values = self._scores(batch, self._critic.body, self._critic) if self._critic else None
         advantages, returns = self._algorithm.advantages(batch, _floats(kl), _floats(values))
@@ -95,22 +93,18 @@ class Trainer:
         """Of all the batch's tokens, under the policy."""
         return self._scores(batch, self.policy, self._logprobs(self.policy)).double().sum().item()
 
-    def weights(self, frozen_too: bool = False) -> list[tuple[str, Tensor]]:
-        """The trainer's own tensors, for an engine in the same process."""
-        return list(self.policy.weights(frozen_too))
+    def kernel_report(self) -> KernelReport:
+        return self.policy.kernel_report
 
-    def prefiller(self) -> Callable[..., list[Tensor]] | None:
-        """`Policy.prefill`, for such an engine. A GPU's cache, or a critic, needs the memory that it would hold."""
-        fits = self.policy.device.type == "cpu" and not self._critic
-        return self.policy.prefill if fits and can_reuse_prefix(self.policy, self._ranks) else None
+    def attach(self, factory: Callable[[Policy, Ranks], object]) -> int:
+        self._attached.append(factory(self.policy, self._ranks))
+        return len(self._attached) - 1
 
-    def outlet(self, method: str, *args: Any) -> Any:
-        return getattr(self._outlet, method)(*args)
+    def call_attached(self, key: int, method: Callable[[Any], Any]) -> Any:
+        return method(self._attached[key])
 
-    def anchor(self, method: str, *args: Any) -> Any:
-        self.policy.prefilled = None
-        self._anchor = self._anchor or Anchor(self.policy, self._ranks)
-        return getattr(self._anchor, method)(*args)
+    def detach(self, key: int) -> None:
+        self._attached[key] = None
 
     def is_between_steps(self) -> bool:
         """False if a step failed after it had begun to change the weights."""
@@ -222,7 +216,7 @@ class Trainer:
         for micro in in_turn(micro for update in updates for micro in update):
             self._may_stop()
             column[micro.tokens] = score(micro.packed)[: len(micro.tokens)]
-        return self._ranks.sum(column)
+        return self._ranks.sum(column, "data")
 
     def _column(self, values: Floats) -> Tensor:
         return self.policy.tensor(values).float()

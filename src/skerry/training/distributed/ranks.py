@@ -1,25 +1,47 @@
-"""The processes that train together. Each is given the whole batch and does its share, so they pool only sums."""
+"""The processes that train together, as a device mesh with named dimensions, and the tensors sharded over them."""
 
+import math
 import os
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+    from skerry.training.distributed.rank import Rendezvous
+
 T = TypeVar("T")
+
+# Along "data", each rank has other micro-batches and another shard of every parameter.
+Dimension = Literal["data"]
 
 
 class Ranks:
-    """One process, alone."""
+    """This process's place among the ranks. As it is, it stands for one process alone."""
 
-    index, count = 0, 1
-    mesh: Any = None  # of the devices that share the parameters
+    index = 0
+    count = 1
+    mesh: "DeviceMesh | None" = None  # without one, nothing is sharded
     device: str | None = None
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """In place, over all ranks."""
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the rank that writes what all ranks hold alike."""
+        return self.index == 0
+
+    def size(self, dimension: Dimension) -> int:
+        """How many ranks lie along a dimension."""
+        return self.mesh[dimension].size() if self.mesh else 1
+
+    def sum(self, tensor: Tensor, over: Dimension) -> Tensor:
+        """Add up `tensor` in place, over the ranks along one dimension."""
+        if self.mesh:
+            dist.all_reduce(tensor, group=self.mesh.get_group(over))
         return tensor
 
     def gather(self, value: T) -> list[T]:
@@ -27,69 +49,90 @@ class Ranks:
 
     def rows(self, length: int) -> slice:
         """This rank's rows of a sharded tensor that has `length` of them, as FSDP cuts it."""
-        each = -(-length // self.count)
-        return slice(min(self.index * each, length), min((self.index + 1) * each, length))
+        shard = self.mesh.get_local_rank("data") if self.mesh else 0
+        rows_each = math.ceil(length / self.size("data"))
+        return slice(min(shard * rows_each, length), min((shard + 1) * rows_each, length))
 
 
 ALONE = Ranks()
 
 
 class Peers(Ranks):
-    """With no `rendezvous`, torchrun's variables say who they are."""
+    """A rank in a process group. With no `rendezvous`, torchrun's variables say which one it is."""
 
-    def __init__(self, seconds: float, rendezvous: tuple[str, int, int] | None = None) -> None:
-        where: dict[str, Any] = dict(zip(("init_method", "rank", "world_size"), rendezvous or (), strict=False))
-        # Commands and offloaded tensors go by gloo. NCCL starts only when a GPU's tensor needs it.
+    def __init__(self, timeout: float, rendezvous: "Rendezvous | None" = None) -> None:
+        # Messages and offloaded tensors go by gloo. NCCL starts only when a GPU's tensor needs it.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=seconds), **where)
-        self.index, self.count = dist.get_rank(), dist.get_world_size()
-        self._local_index = self.index if rendezvous else int(os.environ["LOCAL_RANK"])
+        deadline = timedelta(seconds=timeout)
+        if rendezvous:
+            dist.init_process_group(backend, rendezvous.url, deadline, rendezvous.count, rendezvous.index)
+            self._index_on_machine = rendezvous.index
+        else:
+            dist.init_process_group(backend, timeout=deadline)
+            self._index_on_machine = int(os.environ["LOCAL_RANK"])
+        self.index = dist.get_rank()
+        self.count = dist.get_world_size()
 
-    def take_devices(self, first: str) -> None:
+    def take_devices(self, first_device: str) -> None:
+        """Form the mesh. On each machine, the ranks take the GPUs from `first_device` on."""
         from torch.distributed.device_mesh import init_device_mesh
 
-        kind, self.device = torch.device(first).type, first
-        if kind == "cuda":
-            self.device = f"cuda:{(torch.device(first).index or 0) + self._local_index}"
+        first = torch.device(first_device)
+        self.device = first_device
+        if first.type == "cuda":
+            self.device = f"cuda:{(first.index or 0) + self._index_on_machine}"
             torch.cuda.set_device(self.device)
-        self.mesh = init_device_mesh(kind, (self.count,), mesh_dim_names=("data",))["data"]
+        self.mesh = init_device_mesh(first.type, (self.count,), mesh_dim_names=("data",))
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        dist.all_reduce(tensor)
-        return tensor
+    def broadcast(self, value: T) -> T:
+        """The first rank's value."""
+        box = [value]
+        dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def scatter(self, messages: list[bytes] | None) -> bytes:
+        """This rank's own message. The first rank gives one for each rank, and the others give None."""
+        box = [b""]
+        dist.scatter_object_list(box, messages, src=0)
+        return box[0]
+
+    def gather_on_first(self, value: T) -> list[T]:
+        """Every rank's value on the first rank, and an empty list on the others."""
+        values: list[Any] = [None] * self.count if self.is_first else []
+        dist.gather_object(value, values or None, dst=0)
+        return values
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.count
         dist.all_gather_object(values, value)
         return values
 
-    def broadcast(self, value: Any) -> Any:
-        """The first rank's value."""
-        box = [value]
-        dist.broadcast_object_list(box, src=0)
-        return box[0]
-
     def close(self) -> None:
         dist.destroy_process_group()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a `DTensor`. That class is not named, since importing it would slow a run without ranks."""
+    return hasattr(tensor, "placements")
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a parameter, sharing its memory."""
     tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return cast("DTensor", tensor).to_local() if is_sharded(tensor) else tensor
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """All ranks must ask together."""
+    """The whole of a parameter. All ranks must ask together."""
     tensor = tensor.detach()
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return cast("DTensor", tensor).full_tensor() if is_sharded(tensor) else tensor
 
 
-def placed_like(part: Tensor, parameter: Any) -> Tensor:
-    """`part` as this rank's part of a tensor that is cut as `parameter` is."""
-    if not hasattr(parameter, "placements"):
+def placed_like(part: Tensor, parameter: Tensor) -> Tensor:
+    """`part` as this rank's part of a tensor that is sharded as `parameter` is."""
+    if not is_sharded(parameter):
         return part
     from torch.distributed.tensor import DTensor
 
     # Not `from_local`, which would move an offloaded part to the GPU.
-    return DTensor(part, parameter._spec, requires_grad=False)
+    return DTensor(part, cast("DTensor", parameter)._spec, requires_grad=False)

@@ -16,9 +16,12 @@ def shard(root: Policy | Critic, ranks: Ranks, offload: bool) -> None:
     policy = root.body if isinstance(root, Critic) else root
     where = CPUOffloadPolicy(pin_memory=policy.device.type == "cuda") if offload else OffloadPolicy()
 
+    assert ranks.mesh is not None
+    mesh = ranks.mesh["data"]
+
     def apply(module: nn.Module) -> None:
         # A root that kept its weights after a forward without gradients would miss the next update.
-        sharded = fully_shard(module, mesh=ranks.mesh, offload_policy=where, reshard_after_forward=True)
+        sharded = fully_shard(module, mesh=mesh, offload_policy=where, reshard_after_forward=True)
         # A token's weight in the loss holds the whole denominator already.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)

@@ -1,0 +1,149 @@
+"""The run's handle on the trainer, the same for one process and for several ranks."""
+
+import asyncio
+import functools
+import operator
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from skerry.algorithms.algorithm import Algorithm
+from skerry.config import Config, TrainerConfig
+from skerry.engines.weights import Weights
+from skerry.kernels.report import KernelReport
+from skerry.models.loading import choose_device
+from skerry.models.policy import Policy
+from skerry.training.distributed import launch
+from skerry.training.distributed.rank_group import RankGroup
+from skerry.training.distributed.ranks import ALONE, Ranks
+from skerry.training.export import Chat
+from skerry.training.models import Specs
+from skerry.training.trainer import Trainer
+from skerry.training.transport import Call, LocalTransport, TrainerFactory, Transport
+from skerry.training.weight_sender import TrainerWeights, WeightSender
+from skerry.workers.rpc import Callback, RpcClient
+from skerry.workers.stop_signal import StopSignal
+
+Target = TypeVar("Target")
+
+
+class TrainerClient:
+    """Calls the `Trainer` of every rank. `start_trainer` makes one, and `train_step` trains with it."""
+
+    def __init__(self, transport: Transport, sender: RpcClient[WeightSender], has_critic: bool) -> None:
+        self.transport = transport
+        self._sender = sender
+        self._has_critic = has_critic
+
+    @classmethod
+    async def connect(cls, transport: Transport, has_critic: bool) -> "TrainerClient":
+        """The client of a trainer that has been built."""
+        return cls(transport, await _Attached.build(transport, WeightSender), has_critic)
+
+    def weights(self, frozen_too: bool = False) -> Weights:
+        """The policy's present weights, for an engine. With `frozen_too`, it also lends what is not trained."""
+        return TrainerWeights(self._sender, frozen_too, may_prefill=not self._has_critic)
+
+    async def attach(self, factory: Callable[[Policy, Ranks], Target]) -> RpcClient[Target]:
+        """Build an object beside the policy on every rank. All ranks run a call, and the first one's result counts."""
+        return await _Attached.build(self.transport, factory)
+
+    async def kernel_report(self) -> KernelReport:
+        """Which kernels the policy trains with."""
+        return await self.transport.broadcast(Call(Trainer.kernel_report))
+
+    async def is_between_steps(self) -> bool:
+        """False if a step failed after it had begun to change the weights. It raises if a rank has failed."""
+        return await self.transport.broadcast(Call(Trainer.is_between_steps))
+
+    async def save_checkpoint(self, folder: Path, chat: Chat) -> None:
+        """Write all that a resume needs of the trainer."""
+        await self.transport.broadcast(Call(Trainer.save, folder, chat))
+
+    async def save_policy(self, folder: Path) -> None:
+        """Write what training changes: the adapter if there is one, or else the model in fp32."""
+        await self.transport.broadcast(Call(Trainer.save_policy, folder))
+
+    async def export(self, folder: Path, chat: Chat, precision: str) -> None:
+        """Write the whole model, with any adapter merged in."""
+        await self.transport.broadcast(Call(Trainer.export, folder, chat, precision))
+
+
+class _Attached(RpcClient[Target]):
+    """The handle on an object that lives beside the policy on every rank."""
+
+    alive = True
+
+    def __init__(self, transport: Transport, key: int) -> None:
+        self.in_process = transport.in_process
+        self._transport = transport
+        self._key = key
+
+    @staticmethod
+    async def build(transport: Transport, factory: Callable[[Policy, Ranks], Target]) -> "_Attached[Target]":
+        return _Attached(transport, await transport.broadcast(Call(Trainer.attach, factory)))
+
+    async def close(self) -> None:
+        await self._transport.broadcast(Call(Trainer.detach, self._key))
+
+    async def _invoke(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], callback: Callback | None) -> Any:
+        if callback is not None:
+            raise TypeError("An object on the trainer's ranks takes no callback.")
+        method = operator.methodcaller(name, *args, **kwargs)
+        return await self._transport.broadcast(Call(Trainer.call_attached, self._key, method))
+
+
+async def start_trainer(
+    config: Config,
+    specs: Specs,
+    algorithm: Algorithm,
+    checkpoint: Path | None,
+    stack: AsyncExitStack,
+    executor: Executor,
+    stop_signal: StopSignal,
+) -> TrainerClient:
+    """Load the models, here or on ranks as the settings say, and resume from `checkpoint` if there is one.
+
+    The trainer ends with `stack`. `executor` is the thread that does this process's tensor work. Once `stop_signal`
+    is set, a step gives up between micro-batches, as long as the weights are unchanged.
+    """
+    factory = functools.partial(
+        Trainer,
+        specs,
+        config.trainer,
+        algorithm,
+        config.optimizer,
+        config.rollout.temperature,
+        config.critic.clip,
+        checkpoint,
+    )
+    transport: Transport
+    if launch.is_sharded(config.trainer):
+        transport = await _start_ranks(factory, config.trainer, specs.policy.device, stack, executor, stop_signal)
+    else:
+        trainer = await asyncio.wrap_future(executor.submit(factory, ALONE, stop_signal.check))
+        transport = LocalTransport(executor, trainer)
+        stack.callback(transport.close)
+    return await TrainerClient.connect(transport, has_critic=specs.critic is not None)
+
+
+async def _start_ranks(
+    factory: TrainerFactory,
+    config: TrainerConfig,
+    first_device: str,
+    stack: AsyncExitStack,
+    executor: Executor,
+    stop_signal: StopSignal,
+) -> RankGroup:
+    if first_device != "cpu":
+        last = (torch.device(first_device).index or 0) + launch.ranks_here(config) - 1
+        choose_device(f"cuda:{last}", "The last rank's device")
+
+    threads = await asyncio.wrap_future(executor.submit(torch.get_num_threads))
+    group = await RankGroup.start(config, threads, stack, executor, stop_signal)
+    await group.build(factory, first_device)
+    return group
