@@ -74,7 +74,7 @@ class Trainer:
             critique = CriticObjective(self._critic, values, self._column(returns), self._value_clip)
             report["critic"] = self._descend(self._critic_optimizer, critique, updates, weights, critic_lr)
             if len(returns) and returns.min() < returns.max():
-                report["critic"]["explained_variance"] = 1 - np.var(returns - _floats(values)) / np.var(returns)
+                report["critic"]["explained_variance"] = float(1 - np.var(returns - _floats(values)) / np.var(returns))
         skips = self._algorithm.skips_zero_advantage
         is_live = [lr is not None and (not skips or advantages[span].any()) for span in batch.spans]
         updates = [self._pack(batch, filter(is_live.__getitem__, u), self.policy) for u in batch.updates]
