@@ -89,11 +89,11 @@ class LocalTrainer(Trainer):
         return None if self.models.critic else self.outlet("prefiller")
 
     def outlet(self, method, *args):  # TEMPORARY: use WeightSender(trainer.policy, ALONE)
-        return getattr(WeightSender(self.policy, ALONE), method)(*args)
+        return getattr(WeightSender(self.policy, self._ranks), method)(*args)
 
     def anchor(self, method, *args):  # TEMPORARY: use BaseWeights(trainer.policy, ALONE)
         if not hasattr(self, "_base_weights"):
-            self._base_weights = BaseWeights(self.policy, ALONE)
+            self._base_weights = BaseWeights(self.policy, self._ranks)
         return getattr(self._base_weights, method)(*args)
 
 

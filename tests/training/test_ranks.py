@@ -1,11 +1,12 @@
 """The sharded trainer on real gloo ranks, against one process."""
 
+import functools
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
-import cloudpickle
 import psutil
 import pytest
 import reference
@@ -23,11 +24,11 @@ from skerry.training import export
 from skerry.training.distributed.rank_group import RankGroup
 from skerry.training.distributed.ranks import Ranks, full_tensor
 from skerry.training.packing import pack
-from skerry.training.trainer import Trainer
+from skerry.training.transport import Call
 from skerry.workers.stop_signal import StopSignal
 
 
-class Inspected(Trainer):
+class Inspected(reference.LocalTrainer):
     def gradients(self):
         models = {"policy": self.policy.model, "critic": self._critic or torch.nn.Module()}
         trained = ((f"{kind}/{n}", p) for kind, model in models.items() for n, p in model.named_parameters())
@@ -48,20 +49,17 @@ class Inspected(Trainer):
 @pytest.fixture(scope="module", params=[1, 2, 3], ids=lambda count: f"{count} ranks")
 def team(request, model_of):
     """One set of processes for all tests, since starting them takes longest."""
-    with background_loop() as (wait, stack):
-        first = reference.trainer_arguments(model_of("llama"))
-        ranks = wait(
-            RankGroup.start(stack, StopSignal(), TrainerConfig(processes=request.param), 1, "cpu", Inspected, *first)
-        )
+    with background_loop() as (wait, stack), ThreadPoolExecutor(1) as executor:
+        ranks = wait(RankGroup.start(TrainerConfig(processes=request.param), 1, stack, executor, StopSignal()))
 
         class Handle:
             count = request.param
 
             def __getattr__(self, method):
-                return lambda *args: wait(ranks.call_by_name(method, *args))
+                return lambda *args: wait(ranks.broadcast(Call(getattr(Inspected, method), *args)))
 
             def rebuild(self, arguments):
-                self.build(cloudpickle.dumps((Inspected, "cpu", arguments)))
+                wait(ranks.build(functools.partial(Inspected, *arguments), "cpu"))
 
         yield Handle()
 
@@ -70,7 +68,7 @@ def assert_same_step(team, folder, groups, lr=1e-3, **settings):
     arguments = reference.trainer_arguments(folder, **settings)
     alone, batch = Inspected(*arguments), build_batch(groups, **settings.get("algorithm", {}))
     team.rebuild(arguments)
-    expected, found = alone.step(batch, lr, 1e-6), team.step(batch, lr, 1e-6, bool)
+    expected, found = alone.step(batch, lr, 1e-6), team.step(batch, lr, 1e-6)
     for ours, theirs in [(found, expected), (found.get("critic"), expected.get("critic"))]:
         for name in ("token_sums", "losses", "grad_norms") if theirs else ():
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=1e-5)
