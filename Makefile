@@ -1,4 +1,5 @@
 PYTHON ?= python3
+COMMIT ?= HEAD
 BIN := .venv/bin
 READY := .venv/.ready
 PEER_READY := .venv-bench/.ready
@@ -7,7 +8,7 @@ SERVER_TESTS := tests/engines/test_engine_contract.py tests/engines/test_servers
 ONE_THREAD := OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint docs bench test-pairs test-kills test-stress test-vllm test-sglang test-nodes test-install test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-engine bench-features bench-sft bench-answers bench-lora-effect bench-huge-input demo-seeds demo-methods
+.PHONY: demo test lint docs bench test-pairs test-kills test-stress test-vllm test-sglang test-nodes test-install test-islands demo-vllm demo-islands bench-islands bench-scale bench-scheduler bench-gateway bench-lora bench-engine bench-features bench-sft bench-answers bench-lora-effect bench-huge-input bench-long-episodes test-same-losses demo-seeds demo-methods
 
 # Flags for the command go in FLAGS, such as: make demo FLAGS="--seed 1 --output runs/second"
 demo: $(READY)
@@ -30,6 +31,9 @@ test-pairs: $(READY)
 
 test-kills: $(READY)
 	$(BIN)/pytest tests/run/test_kills.py --kills 50
+
+test-same-losses: $(READY)
+	$(BIN)/python benchmarks/same_losses.py $(COMMIT) $(FLAGS)
 
 test-stress: $(READY)
 	$(BIN)/python tests/stress.py
@@ -82,6 +86,9 @@ bench-lora-effect: $(READY)
 
 bench-huge-input: $(READY)
 	$(BIN)/python benchmarks/huge_input.py $(FLAGS)
+
+bench-long-episodes: $(READY)
+	$(BIN)/python benchmarks/long_episodes.py $(FLAGS)
 
 bench-features: $(READY)
 	$(BIN)/python benchmarks/features.py

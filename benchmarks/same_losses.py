@@ -8,14 +8,14 @@ import argparse
 import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
+from commits import ROOT, unpack
+
 SYSTEM_PROMPT = "Answer briefly, and use only what the question gives you. " * 5
 CASES: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -103,11 +103,7 @@ def train_with(source: Path, cases: list[str], inputs: Path, results: Path) -> N
 
 def baseline(commit: str, cases: list[str], output: Path) -> Path:
     """The folder with the commit's results. Those that it lacks are computed."""
-    digest = subprocess.check_output(["git", "rev-parse", "--short", commit], cwd=ROOT, text=True).strip()
-    folder = output / digest
-    if not folder.exists():
-        subprocess.run(["git", "archive", "--output", output / "source.tar", digest, "src"], cwd=ROOT, check=True)
-        shutil.unpack_archive(output / "source.tar", folder)
+    folder = unpack(commit, output)
     if missing := [case for case in cases if not (folder / f"{case}.json").exists()]:
         train_with(folder / "src", missing, output, folder)
     return folder

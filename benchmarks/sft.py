@@ -16,11 +16,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import torch
 import turns
-from workloads import prompts
+from workloads import gsm8k_rows, prompts
 
 import skerry
-from skerry.config import Source
-from skerry.data import sources
 from skerry.models.loading import choose_precision, load_tokenizer
 
 ROWS_A_STEP = 16
@@ -32,7 +30,9 @@ def run_skerry(options: argparse.Namespace, rows: Path) -> Steps:
     settings = {"model": options.model, "output": rows.with_name("run"), "data": {"train": rows}, "device": "cpu"}
     run = skerry.sft(settings | {"precision": options.precision, "sft": {"batch_size": ROWS_A_STEP}})
     events = [json.loads(line) for line in (run / "events.jsonl").read_text().splitlines()]
-    return [(e["time"], e["report"]["unpacked_tokens"] + len(e["groups"])) for e in events if "report" in e]
+    steps = [event for event in events if event["event"] == "step_trained"]
+    # A chat's last token is never an input, so the report leaves it out. TRL counts it.
+    return [(step["time"], step["report"]["unpacked_tokens"] + len(step["groups"])) for step in steps]
 
 
 def run_trl(options: argparse.Namespace, rows: Path) -> Steps:
@@ -56,7 +56,8 @@ def run_trl(options: argparse.Namespace, rows: Path) -> Steps:
         save_strategy="no",
         report_to="none",
     )
-    clock, chats = Clock(), datasets.Dataset.from_list([json.loads(line) for line in rows.read_text().splitlines()])
+    clock = Clock()
+    chats = datasets.Dataset.from_list([json.loads(line) for line in rows.read_text().splitlines()])
     trainer = trl.SFTTrainer(options.model, config, train_dataset=chats, callbacks=[clock])
     with contextlib.redirect_stdout(None):
         trainer.train()
@@ -73,7 +74,8 @@ class Result(NamedTuple):
 
 def measure(side: Any, options: argparse.Namespace, chats: list[dict[str, Any]]) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        rows, started = Path(folder, "rows.jsonl"), time.time()
+        started = time.time()
+        rows = Path(folder, "rows.jsonl")
         rows.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
         with torch.profiler.profile(with_flops=True) if options.profile else contextlib.nullcontext() as profile:
             steps = side(options, rows)
@@ -88,7 +90,8 @@ def products_in(profile: Any) -> tuple[float, float]:
 
 
 def figures(result: Result, clock: Callable[[float], float]) -> str:
-    ends, tokens = [clock(end) for end, _ in result.steps], [count for _, count in result.steps]
+    ends = [clock(end) for end, _ in result.steps]
+    tokens = [count for _, count in result.steps]
     rate = sum(tokens[1:]) / (ends[-1] - ends[0])
     if result.products:
         return f"{rate:.1f} | {result.products[0] / sum(tokens) * rate:.0%} | {result.products[1]:.0f}"
@@ -97,7 +100,8 @@ def figures(result: Result, clock: Callable[[float], float]) -> str:
 
 def best_rate(precision: str) -> float:
     """GFLOP/s of one large product."""
-    matrix, seconds = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" else torch.float32), []
+    matrix = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    seconds = []
     for _ in range(10):
         started = time.perf_counter()
         matrix @ matrix
@@ -119,8 +123,7 @@ def main() -> None:
     options = parser.parse_args()
     options.trl_length = options.trl_length or {"math": 512, "fewshot": 1152}[options.workload]
     options.precision = choose_precision("auto", "cpu")
-    table = sources.read(Source(path=options.data, subset="main"), "--data", "train")
-    rows = [table.get(index) for index in range(min(table.count, 2000))]
+    rows = gsm8k_rows(options.data)
     asked = prompts(options.workload, rows, load_tokenizer(options.model), ROWS_A_STEP * options.steps)
     chats = [
         {"prompt": prompt, "completion": [{"role": "assistant", "content": row["answer"]}]}

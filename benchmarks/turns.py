@@ -13,11 +13,12 @@ import psutil
 
 
 class Contender:
-    """`job` runs in a process of its own, which with its children is stopped except in its turns of `seconds`."""
+    """A job in a process of its own. The process and its children run only in their turns of `seconds`."""
 
     def __init__(self, job: Callable[[], Any], seconds: float | None) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._pid, self._seconds = self._pool.submit(os.getpid).result(), seconds
+        self._pid = self._pool.submit(os.getpid).result()
+        self._seconds = seconds
         self._turns: list[tuple[float, float]] = []
         self.is_done = False
         self.send(signal.SIGSTOP)

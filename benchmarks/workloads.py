@@ -12,6 +12,7 @@ from typing import Any
 MAX_NEW_TOKENS = {"math": 192, "fewshot": 16, "agent": 32, "long": 16}
 EXAMPLE_TOKENS = {"fewshot": 600, "agent": 400, "long": 4000}
 OBSERVATION = "Go on with the next step."
+Chat = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,28 @@ class Job:
         """`sample` takes a step's prompts, and returns how many tokens it drew."""
         chats = [json.loads(line)["prompt"] for line in Path(self.tasks).read_text().splitlines()]
         ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-        steps = [(sample(ids[at : at + self.groups]), time.time()) for at in range(0, len(ids), self.groups)]
-        self.report([end for _, end in steps], [tokens for tokens, _ in steps])
+        step_ends: list[float] = []
+        step_tokens: list[float] = []
+        for start in range(0, len(ids), self.groups):
+            step_tokens.append(sample(ids[start : start + self.groups]))
+            step_ends.append(time.time())
+        self.report(step_ends, step_tokens)
 
 
-def prompts(workload: str, rows: list[dict[str, str]], tokenizer: Any, count: int) -> list[list[dict[str, str]]]:
+def gsm8k_rows(source: str) -> list[dict[str, str]]:
+    """The first 2,000 rows of GSM8K's training set."""
+    # Imported here, because the peers import this file and have no Skerry.
+    from skerry.config import Source
+    from skerry.data import sources
+
+    table = sources.read(Source(path=source, subset="main"), "--data", "train")
+    return [table.get(index) for index in range(min(table.count, 2000))]
+
+
+def prompts(workload: str, rows: list[dict[str, str]], tokenizer: Any, count: int) -> list[Chat]:
     """`count` chats from GSM8K rows. The solved examples come from the other end of the rows."""
-    examples, wanted = "", EXAMPLE_TOKENS.get(workload, 0)
+    examples = ""
+    wanted = EXAMPLE_TOKENS.get(workload, 0)
     for row in reversed(rows):
         if len(tokenizer.encode(examples)) >= wanted - 20:
             break
@@ -78,7 +94,7 @@ def prompts(workload: str, rows: list[dict[str, str]], tokenizer: Any, count: in
     return [[*system, {"role": "user", "content": preamble + row["question"]}] for row in rows[:count]]
 
 
-def delay(chat: list[dict[str, str]], episode: int, turn: int) -> float:
+def delay(chat: Chat, episode: int, turn: int) -> float:
     """How many times its median the environment takes to answer. `episode` counts within the group."""
     return random.Random(f"{chat[-1]['content']} {episode} {turn}").lognormvariate(0, 1.2)
 

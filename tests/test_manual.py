@@ -22,9 +22,9 @@ def blocks(page):
 
 
 def commands(text):
-    return [
-        words[1:] for line in text.splitlines() if (words := shlex.split(line.rstrip("\\"), True))[:1] == ["skerry"]
-    ]
+    """The arguments of each `skerry` command in a block of shell."""
+    lines = [shlex.split(line.rstrip("\\"), comments=True) for line in text.splitlines()]
+    return [words[1:] for words in lines if words[:1] == ["skerry"]]
 
 
 @pytest.mark.parametrize(
@@ -32,13 +32,14 @@ def commands(text):
 )
 def test_a_pages_walk_through_runs(page, tmp_path, monkeypatch, model_of):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # as for a script in that folder
     for language, title, text in blocks(page):
         text = text.replace(MODEL, model_of("llama"))
         if title not in ("", "run"):
             Path(title).write_text(text)
         elif title and language == "python":
             exec(text, {"__name__": "__main__"})
-        for words in commands(text) if title == "run" else ():
+        for words in commands(text) if (title, language) == ("run", "sh") else ():
             assert cli.main(words) == 0
             for config in tmp_path.glob("*/config.toml"):
                 config.write_text(
