@@ -5,10 +5,10 @@ import contextlib
 import selectors
 from pathlib import Path
 
-from skerry.agents.agent import Agent
 from skerry.agents.group_runner import GroupRunner
 from skerry.agents.rewards import Rewards
 from skerry.agents.session import Sampler
+from skerry.agents.single_turn import SingleTurnAgent
 from skerry.config import AgentConfig, RolloutConfig
 from skerry.engines.protocol import Sampling
 from skerry.records import Task, Turn
@@ -84,10 +84,15 @@ class Numbers:
         return text
 
 
-class Script(Agent):
+class Script(SingleTurnAgent):
+    """An agent that plays by `function(task, session)`, in this process."""
+
     def __init__(self, function):
         super().__init__()
-        self.play = lambda task, session, host: function(task, session)
+        self._function = function
+
+    async def play(self, task, session, worker):
+        await self._function(task, session)
 
 
 async def answer(task, session):
