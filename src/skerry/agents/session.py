@@ -17,6 +17,7 @@ from skerry.chat.transcript import SampledReply, Transcript
 from skerry.engines.protocol import Engine, Request, Sampling
 from skerry.errors import ContextOverflow, ImageCut, LimitReached, Refusal
 from skerry.records import Episode, Message, Turn, derive_seed
+from skerry.tokens import TokenStore
 
 EMPTY_REPLIES = 64  # past its limit, an agent gets this many before an error
 NO_TURN = Turn([], [], [], [], "length")
@@ -61,6 +62,7 @@ class Session:
         self.overflow: Refusal | None = None  # of the latest request that passed a limit
         self._sampling_seed = sampling_seed
         self._transcript = Transcript(sampler.renderer, sampler.parser, sampler.max_context_tokens)
+        self._tokens = TokenStore()
         self._messages_read = 0  # of the episode's messages, by the model
         self._calls = self._empty_replies = self._sampled = 0
         self._under_way: dict[asyncio.Task[Any], int] = {}  # the tokens that each may still take
@@ -129,7 +131,7 @@ class Session:
         if reply.said.turn is NO_TURN:
             return
         if episode.turns and (reply.messages[:kept] != episode.messages[:kept] or not self._goes_on(reply)):
-            episode.branches.append(episode.messages)
+            episode.branches = [*episode.branches, episode.messages]
         episode.turns.append(reply.said.turn)
         episode.messages = reply.messages
         self._messages_read = len(reply.messages)
@@ -204,11 +206,12 @@ class Session:
         self._under_way[task] = most
         try:
             with self.clock.stopped():
-                return await sampler.engine.generate(
+                turn = await sampler.engine.generate(
                     Request(context, sampling, derive_seed(self._sampling_seed, self._calls), shown, self.seed)
                 )
         finally:
             del self._under_way[task]
+        return turn.stored_in(self._tokens)
 
     def _read(self, turn: Turn, prompt: str, messages: list[Message], tools: Tools, stop: Sequence[str]) -> Reply:
         renderer, sampling = self.sampler.renderer, self.sampler.sampling

@@ -9,10 +9,9 @@ from typing import Any, Literal
 
 import jinja2
 
-from skerry.agents.observations import TOOL_CHARACTERS_PER_TOKEN
 from skerry.chat import images
 from skerry.chat.messages import THINK_END, THINK_START, as_parts, digests_in
-from skerry.chat.sizes import Capacity, with_cut_note
+from skerry.chat.sizes import TOOL_CHARACTERS_PER_TOKEN, Capacity, with_cut_note
 from skerry.errors import BadMessages, MediaUnresolved, UsageError, first_line
 from skerry.records import Message
 

@@ -15,6 +15,7 @@ LARGE_ITEMS = 2**14
 MOST_UNREAD_CHARACTERS = 2**20
 EXCERPT_CHARACTERS = 2**15
 USUAL_TOKEN_CHARACTERS = 4
+TOOL_CHARACTERS_PER_TOKEN = 32  # generous: the exact cut comes later, where the tokenizer is
 CUT_NOTE = re.compile(r"\n\[cut: (\d[\d,]*) more characters\]\Z")
 
 

@@ -49,7 +49,7 @@ class Transcript:
         return self.extend(best.turn if best else None, text[end:], images)
 
     def extend(self, turn: Turn | None, text: str, images: Mapping[str, bytes]) -> list[int]:
-        before = turn.context + turn.ids if turn else []
+        before = turn.sequence.tolist() if turn else []
         return before + self._renderer.encode(text, before[-1] if before else None, images, self._pieces, self._limit)
 
     def _end_of(self, said: SampledReply, text: str, tools: Tools) -> int:
