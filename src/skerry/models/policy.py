@@ -74,7 +74,21 @@ class Policy(nn.Module):
         if not spec.share:  # a share cannot run until it is sharded
             self.prove()
 
-    def prove(self) -> None:
+    def prove(self) -> None:  # TEMPORARY
+        self.verify()
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.shares
+
+    @property
+    def checkpoints_activations(self) -> bool:
+        return self.recomputes
+
+    def tree_attention(self, tree: PrefixTree) -> Attention:
+        return SharedPrefixAttention(tree, None, None)
+
+    def verify(self) -> None:
         self._transform = verify.prove_head(self.model)
         self.why_unshared = verify.try_sharing(self.model, self._max_context_tokens, self._vision)
 
