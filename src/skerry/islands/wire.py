@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
-from skerry.config.islands import Name
+from skerry.config.islands import IslandName
 from skerry.errors import UsageError
 
 PROTOCOL = 2
@@ -27,7 +27,7 @@ class Message(BaseModel):
 
 
 class Join(Message):
-    name: Name
+    name: IslandName
     island: Annotated[str, Field(max_length=100)]  # tells apart two runs that have had one name
     groups: PositiveInt  # that a push of its will hold
     settings: dict[str, Any]
