@@ -1,31 +1,34 @@
-"""One episode's conversations with the model. It alone turns messages into tokens."""
+"""One episode's conversations with the model. Only a session turns an agent's messages into tokens."""
 
 import asyncio
 import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from skerry.agents.clock import OwnClock
 from skerry.chat import images
-from skerry.chat.messages import digests_in, normalise
+from skerry.chat.messages import ToolCall, image_digests, normalise
 from skerry.chat.rendering import Renderer, Tools
+from skerry.chat.replies import ReplyReader, SampledReply
 from skerry.chat.sizes import Capacity, HugePrompt, count_characters, is_large, to_store
-from skerry.chat.tool_calls import CallParser, Malformed
-from skerry.chat.transcript import SampledReply, Transcript
+from skerry.chat.tool_calls import CallParser
+from skerry.chat.transcript import Transcript
 from skerry.engines.protocol import Engine, Request, Sampling
 from skerry.errors import ContextOverflow, ImageCut, LimitReached, Refusal
 from skerry.records import Episode, Message, Turn, derive_seed
+from skerry.storage.branches import BranchWriter
 from skerry.tokens import TokenStore
 
 EMPTY_REPLIES = 64  # past its limit, an agent gets this many before an error
-NO_TURN = Turn([], [], [], [], "length")
+NO_TURN = Turn([], [], [], [], "length")  # the turn of such a reply
+NO_LIMIT = 2**62
+CALL_ID_LETTERS = 9  # as Mistral's template requires
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """The model as sessions see it."""
+    """The model as sessions see it: its engine, its chat format, and the run's settings for sampling."""
 
     engine: Engine
     renderer: Renderer
@@ -37,87 +40,86 @@ class Sampler:
 
     @property
     def capacity(self) -> Capacity:
+        """The most text that a context could hold."""
         return self.renderer.capacity(self.max_context_tokens)
 
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    messages: list[Message]  # the conversation, which ends with this reply
-    text: str  # what this call sampled, unparsed
-    said: SampledReply
-    stop_string: str | None = None  # the caller's own, if one ended the reply
-    malformed: str | None = None  # what is wrong with its tool call
+    """The answer to one request: what was sampled, and the conversation that ends with it."""
+
+    messages: list[Message]
+    sampled: SampledReply
 
     @property
-    def calls(self) -> list[dict[str, Any]]:
-        return self.said.message.get("tool_calls", [])
+    def text(self) -> str:
+        """What this request sampled, not parsed."""
+        return self.sampled.text
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self.sampled.message.get("tool_calls", [])
+
+    @property
+    def stop_string(self) -> str | None:
+        """The request's own stop string, if one ended the reply."""
+        return self.sampled.stop_string
+
+    @property
+    def malformed(self) -> str | None:
+        """What is wrong with its tool call."""
+        return self.sampled.malformed
+
+    @property
+    def said(self) -> SampledReply:  # TEMPORARY
+        return self.sampled
 
 
 class Session:
-    """`seed` is equal across a group, so that siblings get the same problem. `sampling_seed` is this episode's own."""
+    """Samples replies for an agent, and records them as the turns of its `episode`.
+
+    A request takes three steps: `normalise` the messages, `sample` a reply, and `commit` it. `chat` does all three.
+
+    `seed` is equal across a group, so that its episodes get the same problem. `sampling_seed` is this episode's own.
+    """
 
     def __init__(self, sampler: Sampler, seed: int, sampling_seed: int) -> None:
-        self.sampler, self.seed, self.episode, self.clock = sampler, seed, Episode(), OwnClock()
+        self.sampler = sampler
+        self.seed = seed
+        self.episode = Episode()
+        self.clock = OwnClock()
         self.refusal: Refusal | None = None  # of the last request
         self.overflow: Refusal | None = None  # of the latest request that passed a limit
-        self._sampling_seed = sampling_seed
-        self._transcript = Transcript(sampler.renderer, sampler.parser, sampler.max_context_tokens)
-        self._tokens = TokenStore()
-        self._messages_read = 0  # of the episode's messages, by the model
-        self._calls = self._empty_replies = self._sampled = 0
-        self._under_way: dict[asyncio.Task[Any], int] = {}  # the tokens that each may still take
 
-    async def chat(self, messages: Any) -> str:
+        self._sampling_seed = sampling_seed
+        self._reader = ReplyReader(sampler.renderer, sampler.parser, sampler.sampling.stop_ids, sampler.sampling.stop)
+        self._transcript = Transcript(sampler.renderer, sampler.parser, sampler.max_context_tokens)
+        self._token_store = TokenStore()
+        self._branch_writer = BranchWriter()
+
+        self._messages_read = 0  # how many of the episode's messages the model has read or written
+        self._engine_calls = 0
+        self._empty_replies = 0
+        self._sampled_tokens = 0
+        self._running: dict[asyncio.Task[object], int] = {}  # requests, with the tokens that each may still take
+
+    async def chat(self, messages: object) -> str:
         """Sample the assistant's next turn, and return its text.
 
         For messages that are too large to be worth sending, an agent's process sends their `HugePrompt`.
         """
         if isinstance(messages, HugePrompt):
-            self.note(messages)
+            self.note_refusal(messages)
             raise messages
-        reply = await self.serve(self.adopt(messages))
+
+        reply = await self.sample_or_empty(self.normalise(messages))
         self.commit(reply)
         return reply.text
 
-    def adopt(self, messages: Any, read_files: bool = True) -> list[Message]:
-        """Messages in the shape that the other methods take."""
+    def normalise(self, messages: object, read_files: bool = True) -> list[Message]:
+        """Messages in the shape that the other methods take. Their images go into the episode."""
         with self._noting_refusal():
             return normalise(messages, self.episode.images, read_files)
-
-    async def serve(
-        self, messages: list[Message], tools: Tools = (), max_tokens: int | None = None, stop: Sequence[str] = ()
-    ) -> Reply:
-        """For an agent with a loop of its own. Past a limit its replies are empty, so it can still score itself."""
-        try:
-            return await self.sample(messages, tools, max_tokens, stop)
-        except LimitReached:
-            self._empty_replies += 1
-            if self._empty_replies > EMPTY_REPLIES:
-                raise
-            message = {"role": "assistant", "content": ""}
-            return Reply([*messages, message], "", SampledReply("", "", "", message, NO_TURN))
-
-    async def sample(
-        self, messages: list[Message], tools: Tools = (), max_tokens: int | None = None, stop: Sequence[str] = ()
-    ) -> Reply:
-        """The reply is not part of the episode until it is committed."""
-        self.episode.messages = self.episode.messages or messages
-        with self._noting_refusal():
-            prompt, context = self.encode(messages, tools)
-            turn = await self._generate(context, messages, max_tokens, stop)
-        return self._read(turn, prompt, messages, tools, stop)
-
-    async def resume(self, before: Reply, text: str, tools: Tools = ()) -> Reply:
-        """Append untrained text to a reply that is still open, and sample on."""
-        with self._noting_refusal():
-            context = self._transcript.extend(before.said.turn, text, {})
-            turn = await self._generate(context, before.messages, None, ())
-        reply = self._read(turn, before.said.prompt + before.said.written + text, before.messages[:-1], tools, ())
-        so_far = self.sampler.renderer.without_special(before.said.written) + text
-        whole = {"role": "assistant", "content": so_far + reply.text}
-        written = before.said.written + text + reply.said.written
-        said = dataclasses.replace(reply.said, prompt=before.said.prompt, written=written)
-        return dataclasses.replace(reply, messages=[*reply.messages[:-1], whole], said=said)
 
     def encode(self, messages: list[Message], tools: Tools = ()) -> tuple[str, list[int]]:
         """The prompt as text and as ids. One that is far beyond the context raises `HugePrompt`."""
@@ -126,26 +128,75 @@ class Session:
         prompt = self.sampler.renderer.render(messages, tools)
         return prompt, self._transcript.encode(prompt, tools, self.episode.images)
 
+    async def sample(
+        self, messages: list[Message], tools: Tools = (), max_tokens: int | None = None, stop: Sequence[str] = ()
+    ) -> Reply:
+        """Sample a reply, which is not part of the episode until it is committed."""
+        if not self.episode.messages:  # so that an episode whose first request fails still shows it
+            self.episode.messages = messages
+
+        with self._noting_refusal():
+            prompt, context = self.encode(messages, tools)
+            turn = await self._generate(context, messages, max_tokens, stop)
+
+        sampled = self._read(turn, prompt, tools, stop)
+        return Reply([*messages, sampled.message], sampled)
+
+    async def sample_or_empty(
+        self, messages: list[Message], tools: Tools = (), max_tokens: int | None = None, stop: Sequence[str] = ()
+    ) -> Reply:
+        """As `sample`, but past a limit the reply is empty, so that an agent with its own loop can still score."""
+        try:
+            return await self.sample(messages, tools, max_tokens, stop)
+        except LimitReached:
+            self._empty_replies += 1
+            if self._empty_replies > EMPTY_REPLIES:
+                raise
+
+        message = {"role": "assistant", "content": ""}
+        nothing = SampledReply(NO_TURN, prompt="", written="", stop_token="", text="", message=message)
+        return Reply([*messages, message], nothing)
+
+    async def continue_reply(self, before: Reply, inserted: str, tools: Tools = ()) -> Reply:
+        """Append untrained text to a reply that is still open, and sample on. It all stays one message."""
+        with self._noting_refusal():
+            context = self._transcript.extend(before.sampled.turn, inserted, {})
+            turn = await self._generate(context, before.messages, None, ())
+
+        prompt = before.sampled.prompt
+        written = before.sampled.written
+        sampled = self._read(turn, prompt + written + inserted, tools, ())
+
+        content = self.sampler.renderer.without_special(written) + inserted + sampled.text
+        messages = [*before.messages[:-1], {"role": "assistant", "content": content}]
+        whole = dataclasses.replace(sampled, prompt=prompt, written=written + inserted + sampled.written)
+        return Reply(messages, whole)
+
     def commit(self, reply: Reply) -> None:
-        episode, kept = self.episode, len(self.episode.messages) - 1
-        if reply.said.turn is NO_TURN:
+        """Make a reply the episode's next turn."""
+        turn = reply.sampled.turn
+        if turn is NO_TURN:
             return
-        if episode.turns and (reply.messages[:kept] != episode.messages[:kept] or not self._goes_on(reply)):
-            episode.branches = [*episode.branches, episode.messages]
-        episode.turns.append(reply.said.turn)
+
+        episode = self.episode
+        if episode.turns and not self._continues_conversation(reply):
+            self._branch_writer.add(episode.messages)
+            episode.branches = self._branch_writer.branches
+
+        episode.turns.append(turn)
         episode.messages = reply.messages
+        episode.unfinished_thinking = reply.sampled.is_still_thinking
         self._messages_read = len(reply.messages)
-        episode.unfinished_thinking = reply.said.is_still_thinking
-        self._sampled += len(reply.said.turn.ids)
-        self._transcript.add(reply.said)
+        self._sampled_tokens += len(turn.ids)
+        self._transcript.add(reply.sampled)
 
     def revoke(self, reply: Reply) -> None:
-        """Take back a reply that did not reach the agent."""
-        self.episode.turns = [turn for turn in self.episode.turns if turn is not reply.said.turn]
+        """Take back a committed reply that did not reach the agent."""
+        self.episode.turns = [turn for turn in self.episode.turns if turn is not reply.sampled.turn]
         if self.episode.messages is reply.messages:
             self.episode.messages = reply.messages[:-1]
 
-    def note(self, refusal: Refusal) -> None:
+    def note_refusal(self, refusal: Refusal) -> None:
         """Remember that a request was refused, in case the agent dies of it."""
         self.refusal = copy.copy(refusal)  # without its traceback, whose frames hold the request
         if isinstance(refusal, ContextOverflow | LimitReached):
@@ -153,28 +204,22 @@ class Session:
 
     def close(self) -> None:
         """Cancel the requests that the agent did not wait for. Forget huge unread text, and images not shown."""
-        for task in self._under_way:
+        for task in self._running:
             task.cancel()
+
         episode = self.episode
-        episode.messages = episode.messages[: self._messages_read] + to_store(episode.messages[self._messages_read :])
+        read = episode.messages[: self._messages_read]
+        unread = episode.messages[self._messages_read :]
+        episode.messages = read + to_store(unread)
+
         if episode.images:
-            shown = {digest for messages in (episode.messages, *episode.branches) for digest in digests_in(messages)}
-            shown |= {images.locate(token)[0] for turn in episode.turns for token in turn.context if token < 0}
+            shown = _shown_images(episode)
             episode.images = {digest: content for digest, content in episode.images.items() if digest in shown}
 
-    def _refuse_if_huge(self, messages: list[Message], tools: Tools) -> None:
-        """Raise `HugePrompt` for a chat that cannot fit, before a template makes several copies of it."""
-        capacity = self.sampler.capacity
-        if overflow := capacity.overflow(messages, tools):
-            raise overflow
-        for message in messages:
-            is_shown_whole = message["role"] != "assistant" and isinstance(message["content"], str)
-            if is_shown_whole and self.sampler.renderer.exceeds(message["content"], capacity.tokens):
-                raise capacity.refusal(count_characters([messages, tools]))
-
-    def _goes_on(self, reply: Reply) -> bool:
-        earlier = self.episode.turns[-1].context
-        return len(reply.messages) > len(self.episode.messages) or len(reply.said.turn.context) > len(earlier)
+    adopt = normalise  # TEMPORARY
+    serve = sample_or_empty  # TEMPORARY
+    resume = continue_reply  # TEMPORARY
+    note = note_refusal  # TEMPORARY
 
     @contextlib.contextmanager
     def _noting_refusal(self) -> Iterator[None]:
@@ -182,54 +227,93 @@ class Session:
             self.refusal = None
             yield
         except Refusal as refusal:
-            self.note(refusal)
+            self.note_refusal(refusal)
             raise
+
+    def _refuse_if_huge(self, messages: list[Message], tools: Tools) -> None:
+        """Raise `HugePrompt` for a chat that cannot fit, before a template makes several copies of it."""
+        capacity = self.sampler.capacity
+        if overflow := capacity.overflow(messages, tools):
+            raise overflow
+
+        for message in messages:
+            # A template may leave out an assistant's thinking.
+            is_shown_whole = message["role"] != "assistant" and isinstance(message["content"], str)
+            if is_shown_whole and self.sampler.renderer.exceeds(message["content"], capacity.tokens):
+                raise capacity.refusal(count_characters([messages, tools]))
+
+    def _continues_conversation(self, reply: Reply) -> bool:
+        """Whether a reply adds to the episode's latest conversation. If not, that is kept as a branch."""
+        messages = self.episode.messages
+        before_last = len(messages) - 1  # the agent may send the last reply back in another form
+        if reply.messages[:before_last] != messages[:before_last]:
+            return False
+
+        has_more_messages = len(reply.messages) > len(messages)
+        has_longer_context = len(reply.sampled.turn.context) > len(self.episode.turns[-1].context)
+        return has_more_messages or has_longer_context
 
     async def _generate(
         self, context: list[int], messages: list[Message], max_tokens: int | None, stop: Sequence[str]
     ) -> Turn:
-        sampler, task, sampling = self.sampler, asyncio.current_task(), self.sampler.sampling
+        """Have the engine sample one turn, within the episode's limits and the request's own."""
+        sampling = self.sampler.sampling
+        limit = min(self._episode_tokens_left(), self._context_tokens_left(context), max_tokens or NO_LIMIT)
+        if stop or limit < sampling.max_new_tokens:
+            limit = min(limit, sampling.max_new_tokens)
+            sampling = dataclasses.replace(sampling, max_new_tokens=limit, stop=(*sampling.stop, *stop))
+
+        self._engine_calls += 1
+        seed = derive_seed(self._sampling_seed, self._engine_calls)
+        shown = {digest: self.episode.images[digest] for digest in image_digests(messages)}
+        request = Request(context, sampling, seed, shown, group=self.seed)
+
+        task = asyncio.current_task()
         assert task is not None
-        left = (sampler.max_episode_tokens or 2**62) - self._sampled - sum(self._under_way.values())
-        if left < 1 or len(self.episode.turns) + len(self._under_way) >= sampler.max_turns:
-            self.episode.limited = True
-            raise LimitReached("The episode has reached agent.max_turns or rollout.max_episode_tokens.")
-        if (room := sampler.max_context_tokens - len(context)) < 1:
-            # An image's tokens have markers among them, so the next one after the limit tells.
-            splits_image = next((images.locate(token)[1] for token in context[len(context) + room :] if token < 0), 0)
-            raise (ImageCut if splits_image else ContextOverflow)(len(context), sampler.max_context_tokens)
-        most = min(sampling.max_new_tokens, room, left, max_tokens or room)
-        if stop or most < sampling.max_new_tokens:
-            sampling = dataclasses.replace(sampling, max_new_tokens=most, stop=(*sampling.stop, *stop))
-        self._calls += 1
-        shown = {digest: self.episode.images[digest] for digest in digests_in(messages)}
-        self._under_way[task] = most
+        self._running[task] = sampling.max_new_tokens
         try:
             with self.clock.stopped():
-                turn = await sampler.engine.generate(
-                    Request(context, sampling, derive_seed(self._sampling_seed, self._calls), shown, self.seed)
-                )
+                turn = await self.sampler.engine.generate(request)
         finally:
-            del self._under_way[task]
-        return turn.stored_in(self._tokens)
+            del self._running[task]
+        return turn.stored_in(self._token_store)
 
-    def _read(self, turn: Turn, prompt: str, messages: list[Message], tools: Tools, stop: Sequence[str]) -> Reply:
-        renderer, sampling = self.sampler.renderer, self.sampler.sampling
-        has_stop_id = bool(turn.ids) and turn.ids[-1] in sampling.stop_ids
-        body = renderer.decode(turn.ids[: len(turn.ids) - has_stop_id], special=True)
-        stop_token = renderer.decode(turn.ids[-1:], special=True) if has_stop_id else ""
-        # The run's stop strings stay in the text. The caller's are left out, as its API promises.
-        ends: list[tuple[int, str]] = [(body.index(own) + len(own), "") for own in sampling.stop if own in body]
-        end, stop_string = min([*ends, *((body.index(own), own) for own in stop if own in body), (len(body), "")])
-        text = renderer.without_special(body[:end])
-        message: Message = {"role": "assistant", "content": text}
-        malformed = None
-        if tools:
-            try:
-                message = self.sampler.parser.parse(body[:end], prompt, tools)
-            except Malformed as error:
-                malformed = str(error)
-            for index, call in enumerate(message.get("tool_calls", ())):
-                call["id"] = f"{derive_seed(self._calls, len(prompt), body, index):09x}"[:9]  # as Mistral requires
-        said = SampledReply(prompt, body + stop_token, stop_token, message, turn)
-        return Reply([*messages, message], text, said, stop_string or None, malformed)
+    def _episode_tokens_left(self) -> int:
+        """How many tokens the episode may still sample. Raises `LimitReached` if it has no token or no turn left."""
+        reserved = sum(self._running.values())
+        tokens_left = (self.sampler.max_episode_tokens or NO_LIMIT) - self._sampled_tokens - reserved
+        turns_left = self.sampler.max_turns - len(self.episode.turns) - len(self._running)
+        if tokens_left < 1 or turns_left < 1:
+            self.episode.limited = True
+            raise LimitReached("The episode has reached agent.max_turns or rollout.max_episode_tokens.")
+        return tokens_left
+
+    def _context_tokens_left(self, context: list[int]) -> int:
+        """The room for a reply behind `context`. Raises `ContextOverflow` if there is none."""
+        limit = self.sampler.max_context_tokens
+        if len(context) < limit:
+            return limit - len(context)
+
+        # An image's tokens have markers among them, so the next image token after the limit tells whether it is cut.
+        image_token = next((token for token in context[limit:] if token < 0), None)
+        if image_token is not None and images.locate(image_token).place > 0:
+            raise ImageCut(len(context), limit)
+        raise ContextOverflow(len(context), limit)
+
+    def _read(self, turn: Turn, prompt: str, tools: Tools, stop: Sequence[str]) -> SampledReply:
+        """A turn as text and as a message. Its tool calls get ids, which are the same each time that it is played."""
+        sampled = self._reader.read(turn, prompt, tools, stop)
+        for index, call in enumerate(sampled.message.get("tool_calls", ())):
+            number = derive_seed(self._engine_calls, len(prompt), sampled.body, index)
+            call["id"] = f"{number:0{CALL_ID_LETTERS}x}"[:CALL_ID_LETTERS]
+        return sampled
+
+
+def _shown_images(episode: Episode) -> set[str]:
+    """The digests of the images in an episode's conversations and in its turns' contexts."""
+    digests = set(image_digests(episode.messages))
+    for messages in episode.branches:
+        digests.update(image_digests(messages))
+    for sample in episode.samples():
+        digests.update(images.locate(token).digest for token in set(sample.ids) if token < 0)
+    return digests

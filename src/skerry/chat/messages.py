@@ -1,138 +1,161 @@
 """Chat messages as people and SDKs write them, brought to the one shape that chat templates read."""
 
-import base64
-import io
 import json
 import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeGuard
 
-from skerry.chat.images import digest_of
+from skerry.chat import images
 from skerry.errors import BadMessages, MediaUnresolved
 from skerry.records import Message, Task
 
-MAX_IMAGE_BYTES = 2**26
+# One item of a message's content, such as {"type": "text", "text": "Hello"}.
+Part = dict[str, Any]
+# {"type": "function", "function": {"name": ..., "arguments": {...}}}, and usually an "id".
+ToolCall = dict[str, Any]
+
 IMAGE_TYPES = ("image", "image_url", "input_image")
+IMAGE_SOURCE_KEYS = ("image", "image_url", "url", "path")  # where a part may hold its image
+
 THINK_START = "<think>"
 THINK_END = "</think>"
 THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")  # where a message may hold its thinking apart
 
 
 def opening(task: Task, system: str | None) -> list[Message]:
-    """The task as a chat. Its images fill the prompt's empty image parts, or else open the first user message."""
-    messages: list[Message] = (
-        [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
-    )
+    """The messages that open an episode: the task's prompt as a chat, with its images and the system prompt."""
+    if isinstance(task.prompt, str):
+        messages = [{"role": "user", "content": task.prompt}]
+    else:
+        messages = task.prompt
+
     if task.images:
-        messages = [message | {"content": as_parts(message.get("content"))} for message in messages]
-        empty = [part for message in messages for part in message["content"] if is_empty_image(part)]
-        if empty and len(empty) != len(task.images):
-            raise MediaUnresolved(f"A prompt has {len(empty)} places for images, but its task has {len(task.images)}.")
-        for part, image in zip(empty, task.images, strict=False):
-            part["image"] = image
-        if not empty:
-            first = next((message for message in messages if message["role"] == "user"), messages[-1])
-            first["content"][:0] = [{"type": "image", "image": image} for image in task.images]
+        messages = _with_images(messages, task.images)
     return with_system(messages, system)
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
-    if system is None or (messages and messages[0].get("role") == "system"):
+    """The chat with a system prompt before it, unless it has one of its own."""
+    has_own = bool(messages) and messages[0].get("role") == "system"
+    if system is None or has_own:
         return messages
     return [{"role": "system", "content": system}, *messages]
 
 
-def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
+def is_chat(value: object) -> TypeGuard[list[Message]]:
+    """Whether `value` is a list of at least one message."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(item, dict) and "role" in item for item in value)
 
 
-def as_parts(content: Any) -> list[dict[str, Any]]:
+def as_parts(content: object) -> list[Part]:
     """Text, an image or a list of either, as new parts."""
-    items = content if isinstance(content, list | tuple) else [] if content is None else [content]
-    return [_as_part(item) for item in items]
+    if content is None:
+        return []
+    if isinstance(content, list | tuple):
+        return [_as_part(item) for item in content]
+    return [_as_part(content)]
 
 
-def is_empty_image(part: Mapping[str, Any]) -> bool:
+def normalise(messages: object, contents: dict[str, bytes], read_files: bool = True) -> list[Message]:
+    """Copies of the messages in one shape: content is text, or a list of parts if it has images.
+
+    Each image is added to `contents` under its digest, and its part holds only that digest. Without `read_files`, an
+    image that is given by its path is refused.
+    """
+    if not isinstance(messages, list | tuple) or not messages:
+        raise BadMessages(f"Give a list of at least one message, not {messages!r:.80}.")
+    return [_normalise_message(message, contents, read_files) for message in messages]
+
+
+def image_digests(messages: list[Message]) -> list[str]:
+    """The digest of each image in normalised messages, in order."""
+    digests = []
+    for message in messages:
+        if isinstance(message["content"], list):
+            digests += [part["digest"] for part in message["content"] if part["type"] == "image"]
+    return digests
+
+
+def _with_images(messages: list[Message], task_images: tuple[object, ...]) -> list[Message]:
+    """Copies of the messages in which the images fill the empty image parts, or else open the first user message."""
+    messages = [message | {"content": as_parts(message.get("content"))} for message in messages]
+    empty_parts = [part for message in messages for part in message["content"] if _is_empty_image(part)]
+
+    if not empty_parts:
+        first = next((message for message in messages if message["role"] == "user"), messages[-1])
+        first["content"] = [{"type": "image", "image": image} for image in task_images] + first["content"]
+        return messages
+
+    if len(empty_parts) != len(task_images):
+        raise MediaUnresolved(
+            f"A prompt has {len(empty_parts)} places for images, but its task has {len(task_images)}."
+        )
+    for part, image in zip(empty_parts, task_images, strict=True):
+        part["image"] = image
+    return messages
+
+
+def _is_empty_image(part: Part) -> bool:
     return part.get("type") == "image" and not any(part.get(key) for key in ("image", "url", "path"))
 
 
-def normalise(messages: Any, images: dict[str, bytes], read_files: bool = True) -> list[Message]:
-    """Content becomes text, or parts if it has images. Those go into `images`, and their parts hold the digest."""
-    if not (isinstance(messages, list | tuple) and messages):
-        raise BadMessages(f"Give a list of at least one message, not {messages!r:.80}.")
-    return [_message(message, images, read_files) for message in messages]
-
-
-def digests_in(messages: list[Message]) -> list[str]:
-    parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
-    return [part["digest"] for part in parts if part["type"] == "image"]
-
-
-def _as_part(item: Any) -> dict[str, Any]:
+def _as_part(item: object) -> Part:
     if isinstance(item, Mapping):
         return dict(item)
-    if isinstance(item, bytes | os.PathLike) or hasattr(item, "getpixel"):
+    if isinstance(item, bytes | os.PathLike) or images.is_pillow_image(item):
         return {"type": "image", "image": item}
     return {"type": "text", "text": str(item)}
 
 
-def _message(given: Any, images: dict[str, bytes], read_files: bool) -> Message:
-    if not (isinstance(given, Mapping) and isinstance(given.get("role"), str)):
+def _normalise_message(given: object, contents: dict[str, bytes], read_files: bool) -> Message:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise BadMessages(f'A message is a dict with "role" and "content", not {given!r:.80}.')
+
+    # SDKs write the fields that they do not use as None or [], which templates would take for given.
     message = {key: value for key, value in given.items() if value is not None and value != []}
     if message["role"] == "developer":
         message["role"] = "system"
+
     if not isinstance(message.get("content"), str):
-        parts = [_part(part, images, read_files) for part in as_parts(message.get("content"))]
+        parts = [_normalise_part(part, contents, read_files) for part in as_parts(message.get("content"))]
         has_image = any(part["type"] == "image" for part in parts)
         message["content"] = parts if has_image else "\n".join(part["text"] for part in parts)
+
     if "tool_calls" in message:
-        message["tool_calls"] = _calls(message["tool_calls"])
+        message["tool_calls"] = _normalise_calls(message["tool_calls"])
     return message
 
 
-def _calls(calls: Any) -> list[dict[str, Any]]:
-    """Templates want arguments as a dict, and OpenAI's clients hold them as JSON text."""
-    try:
-        functions = [dict(call["function"]) for call in calls]
-        for function in functions:
-            if isinstance(function.setdefault("arguments", {}), str):
-                function["arguments"] = json.loads(function["arguments"] or "{}")
-        return [{"type": "function", **call, "function": made} for call, made in zip(calls, functions, strict=True)]
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
-        raise BadMessages(f"A tool call needs a function with a name and JSON arguments ({error!r:.80}).") from None
-
-
-def _part(part: dict[str, Any], images: dict[str, bytes], read_files: bool) -> dict[str, Any]:
+def _normalise_part(part: Part, contents: dict[str, bytes], read_files: bool) -> Part:
     if isinstance(part.get("text"), str) and "image" not in str(part.get("type")):
         return {"type": "text", "text": part["text"]}
     if part.get("type") not in IMAGE_TYPES:
         raise BadMessages(f"Content is text and images, not {part.get('type')!r:.80}.")
-    if str(part.get("digest")) in images:
+    if str(part.get("digest")) in contents:  # it is normalised already
         return {"type": "image", "digest": part["digest"]}
-    source = next(filter(None, (part.get(key) for key in ("image", "image_url", "url", "path"))), None)
-    content = _read_image(source.get("url") or source.get("bytes") if isinstance(source, dict) else source, read_files)
-    images[digest := digest_of(content)] = content
+
+    source = next((part[key] for key in IMAGE_SOURCE_KEYS if part.get(key)), None)
+    if isinstance(source, dict):
+        source = source.get("url") or source.get("bytes")
+    content = images.read(source, read_files)
+
+    digest = images.digest_of(content)
+    contents[digest] = content
     return {"type": "image", "digest": digest}
 
 
-def _read_image(source: Any, read_files: bool) -> bytes:
-    """A URL is never fetched: text from a model or a remote agent must not reach this machine's network or files."""
+def _normalise_calls(calls: Iterable[ToolCall]) -> list[ToolCall]:
+    """Tool calls with their arguments as a dict, as templates want them. OpenAI's clients hold them as JSON text."""
+    normalised = []
     try:
-        if isinstance(source, bytes):
-            return source
-        if hasattr(source, "getpixel"):
-            (source.convert("RGB") if source.mode == "CMYK" else source).save(file := io.BytesIO(), "PNG")
-            return file.getvalue()
-        if isinstance(source, str) and source.startswith("data:"):
-            return base64.b64decode(source.partition(",")[2])
-        if not read_files or not isinstance(source, str | os.PathLike) or "://" in str(source):
-            raise ValueError("give a data: URL" + (", a path, bytes or a PIL image" if read_files else ""))
-        if Path(source).stat().st_size > MAX_IMAGE_BYTES or not Path(source).is_file():
-            raise ValueError(f"it must be a file of at most {MAX_IMAGE_BYTES:,} bytes")
-        return Path(source).read_bytes()
-    except (OSError, ValueError) as error:
-        raise MediaUnresolved(
-            f"The image {source!r:.200} cannot be read: {getattr(error, 'strerror', error)}."
-        ) from None
+        for call in calls:
+            function = dict(call["function"])
+            arguments = function.setdefault("arguments", {})
+            if isinstance(arguments, str):
+                function["arguments"] = json.loads(arguments or "{}")
+            normalised.append({"type": "function", **call, "function": function})
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise BadMessages(f"A tool call needs a function with a name and JSON arguments ({error!r:.80}).") from None
+    return normalised

@@ -1,93 +1,138 @@
 """Messages to text, and text to tokens and back, by the model's own chat template and tokenizer."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import re
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jinja2
 
 from skerry.chat import images
-from skerry.chat.messages import THINK_END, THINK_START, as_parts, digests_in
+from skerry.chat.messages import THINK_END, THINK_START, as_parts, image_digests
 from skerry.chat.sizes import TOOL_CHARACTERS_PER_TOKEN, Capacity, with_cut_note
 from skerry.errors import BadMessages, MediaUnresolved, UsageError, first_line
 from skerry.records import Message
+from skerry.tokens.deltas import common_length
 
-Tools = Sequence[dict[str, Any]]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+Tools = Sequence[dict[str, Any]]  # their JSON schemas, in OpenAI's form
+
 DIGEST_MARK = "\U000f5e77"  # a private-use character: in rendered text, it and a digest follow each image
-PROBE = "probe_0f3a"
+PROBE = "probe_0f3a"  # text that no template has of its own, to see where a template puts it
+PROBE_QUESTION: Message = {"role": "user", "content": "?"}
+
 CHEAP_CHARACTERS = 2**17  # this much is tokenized without asking whether it can fit
-CHUNK_CHARACTERS = 2**15
+CHUNK_CHARACTERS = 2**15  # a longer text is counted in chunks of this size
 MOST_CHARACTERS_PER_TOKEN = 128  # on average over a context, so that one freak token does not let everything through
+MOST_TOKENS_PER_CHARACTER = 4  # a character has at most four bytes
 SURE_SHARE = 0.75  # of the tokens counted in chunks. A chunk's border splits a token, which the whole text has as one
 
 
 class Renderer:
-    """`processor` and `image_id` are those of a model that sees images."""
+    """A model's chat template and tokenizer: `render` makes text of messages, and `encode` makes ids of that text.
+
+    `template_file` takes the place of the tokenizer's template, and `variables` are passed to it. A model that sees
+    images also has a `processor`, whose id for an image's tokens is `image_id`.
+    """
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         template_file: str | None = None,
         variables: dict[str, Any] | None = None,
-        processor: Any = None,
+        processor: ProcessorMixin | None = None,
         image_id: int = -1,
     ) -> None:
-        self.tokenizer, self._variables, self._known_ids = tokenizer, variables or {}, len(tokenizer)
+        self.tokenizer = tokenizer
+        self._vocabulary_size = len(tokenizer)
+        self._variables = variables or {}
         self._processor = processor
-        self._image = images.placeholder(processor) if processor else None
-        # Siblings ask for the same text and images one after another.
-        self._encode = functools.lru_cache(256)(
-            functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-        )
-        self._count = functools.lru_cache(256)(lambda chunk: len(self._encode.__wrapped__(chunk)))
-        self._expand = functools.lru_cache(16)(functools.partial(images.expand, processor, image_id))
+        self._image_placeholder = images.placeholder(processor) if processor else None
+
+        # The episodes of a group ask for the same text and images one after another.
+        self._cached_ids = functools.lru_cache(256)(self._tokenize)
+        self._cached_count = functools.lru_cache(256)(self._count_tokens)
+        self._cached_image_ids = functools.lru_cache(16)(functools.partial(images.expand, processor, image_id))
+
         added = tokenizer.added_tokens_decoder.values()
+        self._added_tokens = _any_of({token.content for token in added})
+
+        # Thinking tags stay in a reply even if they are special, since rewards find the final answer by them.
+        self._hidden_tokens = _any_of({token.content for token in added if token.special} - {THINK_START, THINK_END})
+
         # A tokenizer never merges across these, so the pieces between them can be encoded one by one.
         borders = {token.content for token in added if token.special and not (token.lstrip or token.normalized)}
-        self._borders = re.compile(_any_of(borders | ({self._image} if self._image else set())))
-        # Thinking tags stay in a reply even if they are special, since rewards find the final answer by them.
-        hidden = {token.content for token in added if token.special} - {THINK_START, THINK_END}
-        self._special = re.compile(_any_of(hidden))
-        self._added = re.compile(_any_of({token.content for token in added}))
+        if self._image_placeholder:
+            borders.add(self._image_placeholder)
+        self._borders = _any_of(borders)
+
         if template_file is not None:
-            try:
-                tokenizer.chat_template = Path(template_file).read_text(encoding="utf-8-sig")
-            except (OSError, UnicodeDecodeError) as error:
-                raise UsageError(f"chat_template: cannot read it: {error}.") from None
+            tokenizer.chat_template = _read_template(template_file)
+
+    # Messages to text
 
     @property
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
     def render(self, messages: list[Message], tools: Tools = (), end: Literal["open", "closed"] | None = None) -> str:
-        """The context for the model's next turn. A model with no template continues the bare text.
+        """The prompt for the model's next turn. A model with no template continues the bare text.
 
-        Its `end` is a new turn that is "open", or the last message "closed". By default, a last message of the
-        assistant's is the start of its reply.
+        The text ends with a new turn that is "open", or with the last message "closed". By default it is open, unless
+        the last message is the assistant's: that is taken as the start of its reply.
         """
-        digests = digests_in(messages)
-        if digests and not (self._image and self.has_template):
+        digests = image_digests(messages)
+        if digests and not (self._image_placeholder and self.has_template):
             raise MediaUnresolved("A message has an image, but the model was loaded for text. See the setting vision.")
         if tools and not self.shows_tools:
             raise BadMessages("The model's chat template ignores tools. Set chat_template to one that shows them.")
+
         if not self.has_template:
             text = "".join(message["content"] for message in messages)
-            return text if text.startswith(self._opening) else self._opening + text
-        goes_on = end is None and messages[-1]["role"] == "assistant"
-        text = self._apply(
-            messages, tools, **{"continue_final_message" if goes_on else "add_generation_prompt": end != "closed"}
-        )
-        if not digests:
-            return text
-        first, *others = text.split(self._image)
-        if len(others) != len(digests):
-            raise MediaUnresolved(f"The chat has {len(digests)} images, but {self._image} {len(others)} times.")
-        return first + "".join(
-            f"{self._image}{DIGEST_MARK}{d}{after}" for d, after in zip(digests, others, strict=True)
-        )
+            return text if text.startswith(self._bos_text) else self._bos_text + text
+
+        if end is None and messages[-1]["role"] == "assistant":
+            text = self._apply_template(messages, tools, continue_final_message=True)
+        else:
+            text = self._apply_template(messages, tools, add_generation_prompt=end != "closed")
+        return self._with_digests(text, digests) if digests else text
+
+    def probe(self, reply: Message, tools: Tools = ()) -> str:
+        """How the template writes an assistant's message, from where it differs from the prompt to the end."""
+        prompt = self._apply_template([PROBE_QUESTION], tools, add_generation_prompt=True)
+        whole = self._apply_template([PROBE_QUESTION, reply], tools)
+        return whole[common_length(prompt, whole) :]
+
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        """Whether the template writes the tools' schemas into the prompt."""
+        if not self.has_template:
+            return False
+
+        parameters = {"type": "object", "properties": {}, "required": []}
+        tool = {"type": "function", "function": {"name": PROBE, "description": "", "parameters": parameters}}
+        return PROBE in self._apply_template([PROBE_QUESTION], [tool])
+
+    @functools.cached_property
+    def closing_token(self) -> str | None:
+        """The token with which the template ends an assistant's message."""
+        if not self.has_template:
+            return None
+        try:
+            written = self.probe({"role": "assistant", "content": PROBE})
+        except BadMessages:
+            return None
+
+        match = self._added_tokens.search(written.partition(PROBE)[2])
+        return match[0] if match else None
+
+    # Text to ids
 
     def encode(
         self,
@@ -97,19 +142,19 @@ class Renderer:
         known: MutableMapping[str, list[int]],
         limit: int | None = None,
     ) -> list[int]:
-        """The ids of `text` when it follows the token `after`. `known` remembers pieces, so each is encoded once.
+        """The ids of rendered `text`, when it follows the token `after`.
 
-        A long text that has far more than `limit` tokens raises `HugePrompt` as soon as that is certain.
+        `contents` has its images by digest. `known` remembers the ids of pieces, so that each is encoded once. A long
+        text that has far more than `limit` tokens raises `HugePrompt` as soon as that is certain.
         """
-        cuts = itertools.chain([0], (match.start() for match in self._borders.finditer(text)), [len(text)])
         ids: list[int] = []
-        for index, (start, stop) in enumerate(itertools.pairwise(cuts)):
-            piece = text[start:stop]
+        for number, (start, piece) in enumerate(self._pieces(text)):
             if limit and len(text) - start > CHEAP_CHARACTERS:
-                is_over = len(ids) > limit or (piece not in known and self.exceeds(piece, limit - len(ids)))
-                if is_over:
+                room = limit - len(ids)
+                if room < 0 or (piece not in known and self.exceeds(piece, room)):
                     raise self.capacity(limit).refusal(len(text))
-            if index == 0:
+
+            if number == 0:  # it alone begins with no border, so it depends on what stands before it
                 ids += self._encode_after(after, piece)
                 continue
             if piece not in known:
@@ -119,73 +164,63 @@ class Renderer:
 
     def exceeds(self, text: str, tokens: int) -> bool:
         """Whether a long text is certain to have more than `tokens`. Little more than that many are tokenized."""
-        if len(text) <= max(CHEAP_CHARACTERS, tokens // 4):  # a character has at most four bytes, and so four tokens
+        if len(text) <= max(CHEAP_CHARACTERS, tokens // MOST_TOKENS_PER_CHARACTER):
             return False
+
         counted = 0
         for start in range(0, len(text), CHUNK_CHARACTERS):
-            if SURE_SHARE * counted + (len(text) - start) / self._longest_token > tokens:
+            least_to_come = (len(text) - start) / self._longest_token
+            if SURE_SHARE * counted + least_to_come > tokens:
                 return True
-            counted += self._count(text[start : start + CHUNK_CHARACTERS])
+            counted += self._cached_count(text[start : start + CHUNK_CHARACTERS])
         return SURE_SHARE * counted > tokens
 
     def capacity(self, tokens: int) -> Capacity:
+        """The most text that a context of `tokens` could hold, with this vocabulary."""
         return Capacity(tokens, min(self._longest_token, MOST_CHARACTERS_PER_TOKEN))
 
-    def decode(self, ids: list[int], special: bool = False) -> str:
-        """An embedding may have spare rows, whose ids have no text."""
-        known = [token for token in ids if 0 <= token < self._known_ids]
-        return self.tokenizer.decode(known, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
-
-    def without_special(self, text: str) -> str:
-        while (cleaned := self._special.sub("", text)) != text:
-            text = cleaned
-        return text
-
-    def token_start(self, text: str, at: int) -> int:
-        """`at`, or the start of the added token that it lies within."""
-        return next((match.start() for match in self._added.finditer(text) if match.start() < at < match.end()), at)
-
     def shorten(self, text: str, tokens: int) -> str:
-        """The start of a long text. Only that much is encoded, so a huge one costs no more."""
+        """The text, or its first `tokens` tokens with a note. Only its start is encoded, so a huge one costs little."""
         start = text[: TOOL_CHARACTERS_PER_TOKEN * tokens]
-        ids = self.tokenizer.encode(start, add_special_tokens=False, verbose=False) if len(text) > tokens // 4 else []
+        may_be_too_long = len(text) > tokens // MOST_TOKENS_PER_CHARACTER
+        ids = self._tokenize(start) if may_be_too_long else []
         if len(ids) <= tokens and start == text:
             return text
         return with_cut_note(self.decode(ids[:tokens]), text)
 
-    def probe(self, reply: Message, tools: Tools = ()) -> str:
-        """How the template writes an assistant's message, from where it differs from the prompt to the end."""
-        question = [{"role": "user", "content": "?"}]
-        prompt, whole = self._apply(question, tools, add_generation_prompt=True), self._apply([*question, reply], tools)
-        return whole[next((at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt)) :]
+    # Ids to text
 
-    @functools.cached_property
-    def shows_tools(self) -> bool:
-        tool = {"name": PROBE, "description": "", "parameters": {"type": "object", "properties": {}, "required": []}}
-        question = [{"role": "user", "content": "?"}]
-        return self.has_template and PROBE in self._apply(question, [{"type": "function", "function": tool}])
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """The text of `ids`, with `special` tokens or without. Images and an embedding's spare rows have none."""
+        known = [token for token in ids if 0 <= token < self._vocabulary_size]
+        return self.tokenizer.decode(known, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
-    @functools.cached_property
-    def closing_token(self) -> str | None:
-        """The token with which the template ends an assistant's message."""
-        try:
-            written = self.probe({"role": "assistant", "content": PROBE}) if self.has_template else ""
-        except BadMessages:
-            return None
-        return match[0] if (match := self._added.search(written.partition(PROBE)[2])) else None
+    def without_special(self, text: str) -> str:
+        """The text without special tokens, apart from the thinking tags."""
+        removed = 1
+        while removed:  # taking one out may join the halves of another
+            text, removed = self._hidden_tokens.subn("", text)
+        return text
+
+    def token_start(self, text: str, at: int) -> int:
+        """`at`, or the start of the added token that it lies within."""
+        for match in self._added_tokens.finditer(text):
+            if match.start() < at < match.end():
+                return match.start()
+        return at
 
     @functools.cached_property
     def _longest_token(self) -> int:
-        """In characters. A vocabulary spells a token with at least as many as it stands for."""
+        """The characters of the longest token. A vocabulary spells a token with at least as many as it stands for."""
         return max(map(len, self.tokenizer.get_vocab()))
 
     @functools.cached_property
-    def _opening(self) -> str:
+    def _bos_text(self) -> str:
         """BOS, if the tokenizer adds one to bare text. A template writes it by itself."""
         adds_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
         return self.tokenizer.bos_token if adds_bos else ""
 
-    def _apply(self, messages: list[Message], tools: Tools, **ending: bool) -> str:
+    def _apply_template(self, messages: list[Message], tools: Tools, **ending: bool) -> str:
         if self._processor:  # its template reads content only as parts
             messages = [message | {"content": as_parts(message["content"])} for message in messages]
         try:
@@ -195,25 +230,68 @@ class Renderer:
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise BadMessages(f"The chat template failed: {error}") from error
 
-    def _encode_after(self, before: int | None, text: str) -> list[int]:
-        """Behind a token that is then removed, since some tokenizers treat the start of a text differently."""
-        for lead in () if before is None or not text else (self.decode([before], special=True), "\n"):
-            head, ids = self._encode(lead), self._encode(lead + text)
-            if head and ids[: len(head)] == head:
-                return ids[len(head) :]
-        return self._encode(text) if text else []
+    def _with_digests(self, text: str, digests: list[str]) -> str:
+        """The text with each image's digest behind its placeholder, so that equal text means equal images."""
+        placeholder = self._image_placeholder
+        marked, *rests = text.split(placeholder)
+        if len(rests) != len(digests):
+            raise MediaUnresolved(f"The chat has {len(digests)} images, but {placeholder} {len(rests)} times.")
+
+        for digest, rest in zip(digests, rests, strict=True):
+            marked += f"{placeholder}{DIGEST_MARK}{digest}{rest}"
+        return marked
+
+    def _pieces(self, text: str) -> Iterator[tuple[int, str]]:
+        """The text cut before each border token: where each piece starts, and the piece. The first may be empty."""
+        borders = (match.start() for match in self._borders.finditer(text))
+        for start, stop in itertools.pairwise(itertools.chain([0], borders, [len(text)])):
+            yield start, text[start:stop]
 
     def _encode_piece(self, piece: str, contents: Mapping[str, bytes]) -> list[int]:
-        start, _, rest = piece.partition(DIGEST_MARK)
-        digest, rest = rest[: images.DIGEST_LETTERS], rest[images.DIGEST_LETTERS :]
-        if start != self._image or digest not in contents:
-            return self._encode(piece)
+        """The ids of a piece that begins with a special token or an image."""
+        before_mark, _, after_mark = piece.partition(DIGEST_MARK)
+        digest = after_mark[: images.DIGEST_LETTERS]
+        if before_mark != self._image_placeholder or digest not in contents:
+            return self._cached_ids(piece)
+
         try:
-            ids = self._expand(digest, contents[digest])
-        except Exception as error:
+            ids = self._cached_image_ids(digest, contents[digest])
+        except Exception as error:  # Pillow and processors raise many kinds
             raise MediaUnresolved(f"An image cannot be decoded: {first_line(error)}") from None
-        return ids + self._encode_after(ids[-1], rest)
+        return ids + self._encode_after(ids[-1], after_mark[images.DIGEST_LETTERS :])
+
+    def _encode_after(self, before: int | None, text: str) -> list[int]:
+        """The ids of text that follows the token `before`.
+
+        Some tokenizers treat the start of a text differently, so it is encoded behind a lead, which is then removed.
+        """
+        if not text:
+            return []
+        if before is None:
+            return self._cached_ids(text)
+
+        for lead in (self.decode([before], special=True), "\n"):
+            lead_ids = self._cached_ids(lead)
+            ids = self._cached_ids(lead + text)
+            if lead_ids and ids[: len(lead_ids)] == lead_ids:  # the lead did not merge with the text
+                return ids[len(lead_ids) :]
+        return self._cached_ids(text)
+
+    def _tokenize(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _count_tokens(self, text: str) -> int:
+        return len(self._tokenize(text))
 
 
-def _any_of(tokens: set[str]) -> str:
-    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+def _read_template(file: str) -> str:
+    try:
+        return Path(file).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"chat_template: cannot read it: {error}.") from None
+
+
+def _any_of(tokens: set[str]) -> re.Pattern[str]:
+    """A pattern for any of the tokens, which prefers the longest. With no tokens it matches nothing."""
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
