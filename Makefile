@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PEER_READY := .venv-bench/.ready
 SGLANG := .venv-bench/sglang/python
-SERVER_TESTS := tests/engines/test_engine_contract.py tests/engines/test_servers.py tests/engines/test_nccl.py
+SERVER_TESTS := tests/engines/test_engine_contract.py tests/engines/remote
 ONE_THREAD := OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 

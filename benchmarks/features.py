@@ -18,10 +18,11 @@ import transformers
 import skerry
 from skerry.config import IslandsConfig
 from skerry.islands.base_weights import BaseWeights
-from skerry.islands.merge import Globals
+from skerry.islands.merge import GlobalWeights
 from skerry.models.loading import ModelSpec, load_tokenizer
 from skerry.models.policy import Policy
 from skerry.storage import event_log
+from skerry.storage.events import StepTrained, kind_of
 from skerry.training.distributed.ranks import ALONE
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
@@ -48,11 +49,11 @@ def runs(model: str, folder: Path) -> Seconds:
     command("train", *flags, "--steps=1")
     resumed = time.time()
     command("train", *flags, "--steps=2", "--engine.placement=partitioned")
-    events = event_log.read(folder / "run")
-    first = {event["event"]: event["time"] for event in reversed(events)}
-    last = {event["event"]: event["time"] for event in events}
-    steps = [event["seconds"] for event in events if event["event"] == "step_trained"]
-    syncs = [each["step"] - each["wait"] - each["train"] for each in steps]
+    events = event_log.read_events(folder / "run")
+    first = {kind_of(event): event.time for event in reversed(events)}
+    last = {kind_of(event): event.time for event in events}
+    steps = [event.seconds for event in events if isinstance(event, StepTrained)]
+    syncs = [each.step - each.wait - each.train for each in steps]
     return found | {
         "`skerry train`, until it samples": first["run_started"] - started,
         "resuming, with the engine in its own process": first["run_resumed"] - resumed,
@@ -65,21 +66,23 @@ def runs(model: str, folder: Path) -> Seconds:
 
 def merges(model: str, folder: Path) -> Seconds:
     policy = Policy(ModelSpec(model))
-    anchor = BaseWeights(policy, ALONE)
-    pool = Globals({name: tensor.clone() for name, tensor in policy.weights()}, IslandsConfig(), folder)
+    base_weights = BaseWeights(policy, ALONE)
+    pool = GlobalWeights({name: tensor.clone() for name, tensor in policy.weights()}, IslandsConfig(), folder)
     for _, tensor in policy.weights():
         tensor *= 1.001
-    found = {"an island encodes a push": seconds(anchor.write_change, pool.push_path("0"))}
+    found = {"an island encodes a push": seconds(base_weights.write_change, pool.push_path("0"))}
     for number in range(1, 8):
         pool.push_path(str(number)).hardlink_to(pool.push_path("0"))
     for round, count in enumerate((2, 8), 1):
         shares = {str(number): 1 / count for number in range(count)}
         found[f"the syncer merges {count} pushes"] = seconds(pool.merge, round, shares)
-    return found | {"an island applies a round": seconds(anchor.advance, pool.path("change", 1), pool.push_path("0"))}
+    return found | {
+        "an island applies a round": seconds(base_weights.advance, pool.path("change", 1), pool.push_path("0"))
+    }
 
 
 def episodes(size: int, folder: Path) -> Seconds:
-    """The model is next to nothing, which leaves reading, tokenizing, the engine's books and the reward workers."""
+    """The model is next to nothing, which leaves reading, tokenizing, the engine's cache and the reward workers."""
     tokenizer, rng = load_tokenizer(MODELS[0]), random.Random(0)
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = transformers.LlamaForCausalLM(

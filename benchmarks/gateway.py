@@ -58,14 +58,14 @@ async def solve(session: Any, answer: int, path: str) -> dict[str, Any]:
 
 async def measure(tokenizer: Any, path: str, idle: int) -> None:
     config, renderer = AgentConfig(run=solve, args={"path": path}), Renderer(tokenizer)
-    cast, sampling = AgentSetup(config, None, debug=False), Sampling(64, stop_ids=frozenset({tokenizer.eos_token_id}))
+    setup, sampling = AgentSetup(config, None, debug=False), Sampling(64, stop_ids=frozenset({tokenizer.eos_token_id}))
     sampler = Sampler(Instant(tokenizer, idle), renderer, CallParser(renderer, config), sampling, 10**5, TURNS)
-    player = GroupRunner(cast.agent, sampler, cast.rewards, config, 1, 0, asyncio.Semaphore(idle + 1))
+    player = GroupRunner(setup.agent, sampler, setup.rewards, config, 1, 0, asyncio.Semaphore(idle + 1))
     groups = [Group(str(index), Task(index, {}, "", index), 0, 0) for index in range(idle + 1)]
     async with contextlib.AsyncExitStack() as stack:
-        cast.agent.gateway = Gateway(GatewayConfig(), "model")
-        await cast.agent.gateway.start(stack)
-        await cast.start(stack)
+        setup.agent.gateway = Gateway(GatewayConfig(), "model")
+        await setup.agent.gateway.start(stack)
+        await setup.start(stack)
         await asyncio.gather(*map(player.play, groups))
     timed, finished = groups[0].episodes[0], sum(group.episodes[0].reward == 1 for group in groups)
     median, tokens = 1000 * statistics.median(timed.info["seconds"]), len(timed.turns[-1].context)

@@ -93,11 +93,11 @@ def sampler_for(context: int) -> Sampler:
 
 
 async def observe(kind: str, context: int) -> tuple[float, float]:
-    cast = AgentSetup(AgentConfig(env=f"{Path(__file__).resolve()}:Flood", args={"kind": kind}), None, debug=False)
-    player = GroupRunner(cast.agent, sampler_for(context), cast.rewards, cast.config, 1, 0, asyncio.Semaphore())
+    setup = AgentSetup(AgentConfig(env=f"{Path(__file__).resolve()}:Flood", args={"kind": kind}), None, debug=False)
+    player = GroupRunner(setup.agent, sampler_for(context), setup.rewards, setup.config, 1, 0, asyncio.Semaphore())
     group = Group("0", Task(0, {}, ""), 0, 0)
     async with contextlib.AsyncExitStack() as stack:
-        await cast.start(stack)
+        await setup.start(stack)
         meter = Meter()
         await player.play(group)
         (episode,) = group.episodes

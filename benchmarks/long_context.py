@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 import transformers
+from local_steps import take_step
 
 from skerry.algorithms.algorithm import Algorithm
 from skerry.config import AlgorithmConfig, OptimizerConfig, TrainerConfig
@@ -28,7 +29,7 @@ def skerry_step(model: str) -> Step:
     def step(sequences: list[list[int]]) -> object:
         turns = [Turn(ids[:1], ids[1:], [-12.0] * len(ids[1:]), [0] * len(ids[1:]), "stop") for ids in sequences]
         episodes = [Episode([turn], reward=index) for index, turn in enumerate(turns)]
-        return trainer.step(algorithm.build_batch([Group("0", Task(0, {}, ""), 0, 0, episodes)]), 1e-6)
+        return take_step(trainer, algorithm, [Group("0", Task(0, {}, ""), 0, 0, episodes)], 1e-6)
 
     return step
 

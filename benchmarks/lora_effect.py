@@ -13,15 +13,18 @@ import numpy as np
 import peft
 import torch
 import transformers
+from local_steps import take_step
 from torch import Tensor
 
 from skerry.algorithms.algorithm import Algorithm
 from skerry.attention.prefix_tree import PrefixTree
-from skerry.attention.tiled import TreeAttention
+from skerry.attention.tree import TreeAttention
 from skerry.config import Config, LoraConfig
 from skerry.engines.embedded.prefix_caching_runner import PrefixCachingRunner
-from skerry.engines.embedded.sampling import Generation, sample
+from skerry.engines.embedded.sampling import sample
+from skerry.engines.embedded.sequence import Sequence
 from skerry.engines.protocol import Request, Sampling
+from skerry.models.decoding_policy import DecodingPolicy
 from skerry.models.loading import ModelSpec, choose_device
 from skerry.models.policy import Policy
 from skerry.records import Episode, Group, Task, Turn
@@ -44,23 +47,20 @@ def random_prompts(count: int, seed: int) -> list[list[int]]:
 @torch.inference_mode()
 def decode(runner: PrefixCachingRunner, prompts: list[list[int]], seed: int) -> tuple[list[Turn], Tensor]:
     """A reply to each prompt, and the logits that it was drawn from: [replies, tokens, vocabulary]."""
-    rows = [Generation(Request(prompt, Sampling(REPLY_TOKENS), seed + row)) for row, prompt in enumerate(prompts)]
+    rows = [Sequence(Request(prompt, Sampling(REPLY_TOKENS), seed + row)) for row, prompt in enumerate(prompts)]
     steps = []
     runner.clear()
     for _ in range(REPLY_TOKENS):
         ready, logits = runner.advance(rows)
         steps.append(logits.cpu())
         for row, (token, logprob) in zip(ready, sample(logits, ready), strict=True):
-            row.tokens.append(token)
-            row.logprobs.append(logprob)
-    versions = [0] * REPLY_TOKENS
-    turns = [Turn(row.request.context, row.tokens[-REPLY_TOKENS:], row.logprobs, versions, "length") for row in rows]
-    return turns, torch.stack(steps, 1)
+            row.append(token, logprob, version=0)
+    return [row.to_turn("length") for row in rows], torch.stack(steps, 1)
 
 
 def trainer_logits(policy: Policy, ids: Tensor) -> Tensor:
-    forest = PrefixTree(list(ids.numpy()))
-    inputs = policy.inputs(forest.tokens(), forest.positions(), TreeAttention(forest), {})
+    tree = PrefixTree(list(ids.numpy()))
+    inputs = policy.inputs(tree.tokens(), tree.positions(), TreeAttention(tree, policy.kernels), {})
     return policy.logits(inputs, slice(None))[0].view(*ids.shape, -1)[:, -REPLY_TOKENS:].cpu()
 
 
@@ -103,7 +103,7 @@ def main(options: argparse.Namespace) -> None:
     spec = ModelSpec(options.model, choose_device(options.device), "bf16", lora=config.lora)
     algorithm = Algorithm(config.algorithm)
     trainer = Trainer(Specs(spec), config.trainer, algorithm, config.optimizer, temperature=1.0, value_clip=0.2)
-    sampler = Policy(spec).freeze()
+    sampler = DecodingPolicy(spec)
     runner = PrefixCachingRunner(sampler, 4096, config.engine.prefill_tokens)
     print("| Step | Sampler's share | Trainer's share | Sampler / trainer |\n|---|---|---|---|")
     for step in range(1, max(options.steps) + 1):
@@ -111,8 +111,8 @@ def main(options: argparse.Namespace) -> None:
         # Early ids are common tokens, so this pays for plain words.
         episodes = [Episode([turn], reward=statistics.fmean(token < 1000 for token in turn.ids)) for turn in turns]
         groups = [Group(str(at), Task(0, {}, ""), 0, 0, episodes[at::GROUPS]) for at in range(GROUPS)]
-        trainer.step(algorithm.build_batch(groups), config.optimizer.lr)
-        sampler.write(trainer.weights(), lent=False)
+        take_step(trainer, algorithm, groups, config.optimizer.lr)
+        sampler.load_weights(trainer.policy.weights(), lent=False)
         if step in options.steps:
             of_sampler, of_trainer = measure(options.model, trainer, runner, options.batches)
             ratio = np.median(of_sampler) / np.median(of_trainer)

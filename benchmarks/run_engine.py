@@ -5,14 +5,14 @@ import sys
 from workloads import Job
 
 from skerry.config import EngineConfig
-from skerry.engines.embedded.batcher import Batcher
+from skerry.engines.embedded.scheduler import BatchScheduler
 from skerry.engines.protocol import Request, Sampling
 from skerry.models.loading import ModelSpec, load_tokenizer
 
 
 def main(job: Job) -> None:
     tokenizer = load_tokenizer(job.model)
-    core = Batcher(ModelSpec(job.model, job.device, job.precision), EngineConfig(), tokenizer)
+    core = BatchScheduler(ModelSpec(job.model, job.device, job.precision), EngineConfig(), tokenizer)
     sampling = Sampling(job.max_new_tokens, stop_ids=frozenset([tokenizer.eos_token_id]))
 
     def sample(prompts: list[list[int]]) -> int:

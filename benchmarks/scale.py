@@ -16,6 +16,8 @@ from pyarrow import parquet
 
 from skerry.storage.episode_store import Store
 from skerry.storage.event_log import EventLog
+from skerry.storage.events import CarryOver, GroupSettled, GroupStarted, RunStarted, StepTrained
+from skerry.storage.reports import StepReport, StepSeconds
 
 STEPS, GROUPS, SIZE, ROWS = 10_000, 13, 8, 1_000_000
 LINE_BYTES = 9000  # of a stored group
@@ -27,31 +29,37 @@ def write_run(folder: Path) -> None:
     """The event log, and a store whose lines the audit checks. They hold no episodes, which it does not parse."""
     rng = random.Random(0)
     sums = {"tokens": 9000.0, "entropy": 4000.1, "pg_clipfrac": 0.0, "train_rollout_logprob_abs_diff": 200.5}
-    report = {"lr": 1e-6, "losses": [0.1], "grad_norms": [1.0], "skipped_updates": 0, "token_sums": sums}
+    report = StepReport(
+        lr=1e-6, losses=[0.1], grad_norms=[1.0], skipped_updates=0, token_sums=sums, packed_tokens=9, unpacked_tokens=12
+    )
+    seconds = StepSeconds(step=2, wait=1, train=1)
     filling = b"0" * LINE_BYTES
-    with EventLog(folder) as tape, Store(folder, "train") as store:
-        tape.write("run_started", format=2, step=0, steps=STEPS, success_threshold=1.0, fixed={"model": "a model"})
+    with EventLog(folder) as log, Store(folder, "train") as store:
+        log.write(RunStarted(format=2, step=0, steps=STEPS, success_threshold=1.0, fixed={"model": "a model"}))
         for step in range(STEPS):
             tasks = range(step * GROUPS, (step + 1) * GROUPS)
             for task in tasks:
-                tape.write("group_started", group=f"{task}.0", task=task, size=SIZE, version=step)
+                log.write(GroupStarted(group=f"{task}.0", task=task, size=SIZE, version=step))
             for task in tasks:
                 rewards = [float(rng.random() < 0.2 + 0.6 * step / STEPS) for _ in range(SIZE)]
-                stored = store.append(b'{"format":2,"id":"%d.0","episodes":"%s"}' % (task, filling))
-                tape.write(
-                    "group_settled",
-                    **dict(group=f"{task}.0", reward=rewards, success=rewards, parts={"math": rewards}),
-                    **dict(drop_reason=[None] * SIZE, tokens=[rng.randint(20, 192) for _ in rewards], turns=[1] * SIZE),
-                    **dict(spoiled=[False] * SIZE, samples=[1] * SIZE),
-                    **dict(truncated=[False] * SIZE, logprob=[-90 * rng.random() for _ in rewards]),
-                    **dict(oldest_version=step, stored=stored),
+                settled = GroupSettled(
+                    group=f"{task}.0",
+                    reward=rewards,
+                    success=rewards,
+                    parts={"math": rewards},
+                    drop_reason=[None] * SIZE,
+                    tokens=[rng.randint(20, 192) for _ in rewards],
+                    turns=[1] * SIZE,
+                    spoiled=[False] * SIZE,
+                    samples=[1] * SIZE,
+                    truncated=[False] * SIZE,
+                    logprob=[-90 * rng.random() for _ in rewards],
+                    oldest_version=step,
+                    stored=store.append(b'{"format":2,"id":"%d.0","episodes":"%s"}' % (task, filling)),
                 )
-            tape.write("rl_rollout_carry_over", step=step + 1, execution_mode="colocated-serial", carried_groups=0)
-            facts = {
-                "report": report | {"packed_tokens": 9, "unpacked_tokens": 12},
-                "seconds": {"step": 2, "wait": 1, "train": 1},
-            }
-            tape.write("step_trained", step=step + 1, groups=[f"{task}.0" for task in tasks], **facts)
+                log.write(settled)
+            log.write(CarryOver(step + 1, "colocated-serial", 0, 0, 0, 0, 0))
+            log.write(StepTrained(step + 1, [f"{task}.0" for task in tasks], report, seconds))
 
 
 def timed(command: list[str]) -> str:

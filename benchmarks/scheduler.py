@@ -1,4 +1,4 @@
-"""Times the rollout side alone: scheduler, sessions, rewards, ledger, tape and live metrics, on a scripted engine."""
+"""Times the rollout side alone: scheduler, sessions, rewards, ledger, event log and metrics, on a scripted engine."""
 
 import asyncio
 import random

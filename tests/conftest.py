@@ -24,15 +24,23 @@ def model_of(tmp_path_factory):
     return functools.cache(lambda family: tiny.save(tmp_path_factory.mktemp(family), family))
 
 
+@pytest.fixture(scope="session")
+def wide_model(tmp_path_factory):
+    """The folder of a Llama that is just wide enough for the compiled loops."""
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("wide"), hidden_size=256, intermediate_size=256, initializer_range=0.05)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
 
 
 @pytest.fixture
-def short_stems(monkeypatch):
-    """Every prefix that spans micro-batches becomes a stem, however little that saves."""
-    monkeypatch.setattr("skerry.training.packing.STEM_SAVING", {"cpu": 1, "cuda": 1})
+def short_prefixes(monkeypatch):
+    """Every prefix that spans micro-batches is computed once for them, however little that saves."""
+    monkeypatch.setattr("skerry.training.packing.PREFIX_SAVING", {"cpu": 1, "cuda": 1})
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +61,7 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="how many times test_kills.py kills a run")
     parser.addoption("--all-pairs", action="store_true", help="run every case of test_pairs.py, not only the quick")
     parser.addoption("--pairs-seed", type=int, default=0, help="the seed from which those cases are generated")
-    parser.addoption("--rewrite-tapes", action="store_true", help="take what the code does now as the golden tapes")
+    parser.addoption("--rewrite-logs", action="store_true", help="take what the code does now as the golden event logs")
 
 
 def pytest_generate_tests(metafunc):

@@ -8,12 +8,13 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import skerry
 from skerry.errors import SkerryError, UsageError, system_errors
 from skerry.workers import garbage_collection
 
+# The commands that take a config file and settings as flags.
 WITH_SETTINGS = {
     "check": "check the settings, tasks and agent on one real group, without training",
     "train": "train a model; the same command resumes an unfinished run",
@@ -24,6 +25,7 @@ WITH_SETTINGS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
     garbage_collection.owns_process = argv is None
     try:
         with system_errors():
@@ -46,28 +48,14 @@ def _run(argv: list[str]) -> int:
     if argv and argv[0] in WITH_SETTINGS:
         argv, flags = _split_flags(argv)
     arguments = _parser().parse_args(argv)
+
     match arguments.command:
         case command if command in WITH_SETTINGS:
-            from skerry.config import loading
-
-            config = loading.load(arguments.config, flags)
-            if arguments.command == "eval":
-                _print([skerry.evaluate(config)])
-            else:
-                getattr(skerry, arguments.command)(config)
+            _run_with_settings(command, arguments.config, flags)
         case "init":
-            from skerry.starter import init
-
-            files = init(Path(arguments.folder))
-            config_path = shlex.quote(str(files[0]))
-            print(
-                f"Wrote {', '.join(map(str, files))}. Next:\n  skerry check {config_path}\n  skerry train {config_path}"
-            )
+            _init(Path(arguments.folder))
         case "dashboard":
-            from skerry.telemetry.dashboard import server
-
-            runs = list(map(Path, arguments.runs))
-            server.export(runs, Path(arguments.export)) if arguments.export else server.serve(runs, arguments.port)
+            _dashboard([Path(run) for run in arguments.runs], arguments.port, arguments.export)
         case "track":
             from skerry.telemetry.trackers import fill_in
 
@@ -85,7 +73,44 @@ def _run(argv: list[str]) -> int:
     return 0
 
 
-def _print(records: Iterable[dict[str, Any]], encode: Callable[[Any], str] = json.dumps) -> None:
+def _run_with_settings(command: str, config_file: str, flags: dict[str, str]) -> None:
+    from skerry.config import loading
+
+    config = loading.load(config_file, flags)
+    match command:
+        case "check":
+            skerry.check(config)
+        case "train":
+            skerry.train(config)
+        case "sft":
+            skerry.sft(config)
+        case "eval":
+            _print([skerry.evaluate(config)])
+        case "syncer":
+            skerry.syncer(config)
+
+
+def _init(folder: Path) -> None:
+    from skerry.starter import init
+
+    files = init(folder)
+    config_file = shlex.quote(str(files[0]))
+    print(f"Wrote {', '.join(map(str, files))}. Next:\n  skerry check {config_file}\n  skerry train {config_file}")
+
+
+def _dashboard(runs: list[Path], port: int | None, export_file: str | None) -> None:
+    if export_file:
+        from skerry.telemetry.dashboard.export import export
+
+        export(runs, Path(export_file))
+    else:
+        from skerry.telemetry.dashboard.server import serve
+
+        serve(runs, port)
+
+
+def _print(records: Iterable[object], encode: Callable[[object], str] = json.dumps) -> None:
+    """Print each record as a line of JSON."""
     for record in records:
         print(encode(record))
     sys.stdout.flush()
@@ -93,22 +118,29 @@ def _print(records: Iterable[dict[str, Any]], encode: Callable[[Any], str] = jso
 
 def _split_flags(argv: list[str]) -> tuple[list[str], dict[str, str]]:
     """Take out `--key value` and `--key=value`. Keys are open-ended (a reward's name), so argparse cannot."""
-    rest, flags = [], {}
-    # A bare --debug is the one switch that needs no value.
-    following = zip(argv, [*argv[1:], ""], strict=True)
-    words = ("--debug=true" if w == "--debug" and after not in ("true", "false") else w for w, after in following)
-    for word in words:
-        if word.startswith("--") and word != "--help":
-            key, has_value, value = word[2:].partition("=")
-            if not has_value and (value := next(words, "--")).startswith("--"):
-                raise UsageError(f"{word} needs a value. A switch takes true or false.")
-            flags[key] = value
-        else:
+    rest = []
+    flags = {}
+    words = list(argv)
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--") or word == "--help":
             rest.append(word)
+            continue
+        key, equals, value = word[2:].partition("=")
+        if equals:
+            flags[key] = value
+        elif key == "debug" and words[:1] not in (["true"], ["false"]):  # the one switch that needs no value
+            flags[key] = "true"
+        elif words and not words[0].startswith("--"):
+            flags[key] = words.pop(0)
+        else:
+            raise UsageError(f"{word} needs a value. A switch takes true or false.")
     return rest, flags
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises on a mistake, and whose help lists the settings where a command takes them."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
@@ -135,24 +167,32 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, meaning: str, usage: str | None = None) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=meaning, description=meaning, usage=usage)
 
-    command("init", "write a small working project").add_argument("folder", metavar="FOLDER", help="where to put it")
+    init = command("init", "write a small working project")
+    init.add_argument("folder", metavar="FOLDER", help="where to put it")
+
     for name, meaning in WITH_SETTINGS.items():
-        usage = "%(prog)s CONFIG.toml [--section.key VALUE ...]"
-        command(name, meaning, usage).add_argument("config", metavar="CONFIG.toml", help="the settings")
+        with_settings = command(name, meaning, usage="%(prog)s CONFIG.toml [--section.key VALUE ...]")
+        with_settings.add_argument("config", metavar="CONFIG.toml", help="the settings")
+
     dashboard = command("dashboard", "show runs on a live page")
     dashboard.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or a folder of runs")
     dashboard.add_argument("--port", type=int, help="on loopback; by default 7434, or any free one")
     dashboard.add_argument("--export", metavar="FILE.html", help="write one self-contained file instead")
+
     track = command("track", "fill in TensorBoard or W&B from a run")
     track.add_argument("run", metavar="RUN", help="a run's folder")
     track.add_argument("--tensorboard", action="store_true", help="write tensorboard/ in that folder")
     track.add_argument("--wandb", metavar="PROJECT", help="send it to this project")
-    command("metrics", "print one JSON object a step").add_argument("run", metavar="RUN", help="a run's folder")
+
+    metrics = command("metrics", "print one JSON object a step")
+    metrics.add_argument("run", metavar="RUN", help="a run's folder")
+
     episodes = command("episodes", "print one JSON object an episode")
     episodes.add_argument("run", metavar="RUN", help="a run's folder")
     episodes.add_argument("--step", type=int, help="only this step's")
     episodes.add_argument("--eval", action="store_true", help="the evaluations' episodes instead of training's")
     episodes.add_argument("--tokens", action="store_true", help="with each turn's ids, log-probs and versions")
-    audit = command("audit", "count where every group and episode went; exit 1 if the books do not balance")
+
+    audit = command("audit", "count where every group and episode went; exit 1 if that does not add up")
     audit.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
     return parser

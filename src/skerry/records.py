@@ -52,7 +52,7 @@ class Task:
     prompt: Prompt
     answer: Any = None
     images: tuple[Any, ...] = ()  # as the row has them: paths, bytes or Pillow images
-    cast: int = 0  # which of the run's agent setups plays it
+    setup: int = 0  # which of the run's agent setups plays it
     problem: str | None = None  # why its row cannot be used
 
 
@@ -157,6 +157,11 @@ class Episode:
         """The last thing that the model said."""
         replies = (message["content"] for message in reversed(self.messages) if message["role"] == "assistant")
         return next(replies, "")
+
+    def drop(self, reason: EpisodeDrop, error: str) -> None:
+        """Leave the episode out of its group, because of an error."""
+        self.drop_reason = reason
+        self.error = error
 
     def samples(self) -> list[Sample]:
         """The sequences to train on, with each turn in exactly one.

@@ -32,7 +32,7 @@ def steer(logits, generations):
 def test_real_sdks_and_an_agent_framework_train_through_the_gateway_streaming_and_not(
     project, tmp_path, monkeypatch, request
 ):
-    monkeypatch.setattr("skerry.engines.embedded.batcher.sample", steer)
+    monkeypatch.setattr("skerry.engines.embedded.scheduler.sample", steer)
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     proxy = socket.socket()
     request.addfinalizer(proxy.close)
@@ -100,7 +100,7 @@ def test_branches_that_rewrite_history_still_share_their_prefixes_in_training(mo
     turns = [reference.turn([*[1, 2, 3] * 10 * n, 4], [5, 6]) for n in range(1, 21)]
     groups = [reference.group((1, turns), (0, [reference.turn([9], [9])]))]
     report = reference.trainer(model_of("llama")).step(build_batch(groups), 0.0)
-    assert (report["packed_tokens"], report["token_sums"]["tokens"]) == (600 + 20 * 2 + 1, 41)
+    assert (report.packed_tokens, report.token_sums["tokens"]) == (600 + 20 * 2 + 1, 41)
 
 
 def test_each_source_can_have_its_own_agent(project):
@@ -140,7 +140,7 @@ def test_a_wrong_agent_is_refused_before_the_model_loads(project, tmp_path, agen
     (tmp_path / "agents.py").write_text(
         "def tool(): ...\nclass Game:\n  def reset(self, level): ...\n  def step(self): ..."
     )
-    monkeypatch.setattr("skerry.models.policy.load_model", lambda _: pytest.fail("the model was loaded"))
+    monkeypatch.setattr("skerry.models.loading.load_model", lambda _: pytest.fail("the model was loaded"))
     assert cli.main(["train", "--debug", as_file(project | {"agent": agent})]) == 2
     assert message in capsys.readouterr().err
 

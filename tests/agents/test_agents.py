@@ -15,7 +15,7 @@ from puppet import Puppet, assistant, contents, user
 from templates import HERMES
 
 import skerry
-from skerry.agents.tools import Tool
+from skerry.agents.tool_functions import Tool
 from skerry.records import Feedback
 
 QUICK = {"timeout": 3, "cleanup_seconds": 1}

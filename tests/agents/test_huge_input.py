@@ -15,11 +15,11 @@ from puppet import Puppet, assistant, contents, user
 from templates import HERMES
 
 import skerry
-from skerry.agents.agent import Agent
 from skerry.agents.gateway.server import Gateway
 from skerry.agents.group_runner import GroupRunner
 from skerry.agents.rewards import Rewards
 from skerry.agents.session import Session
+from skerry.agents.single_turn import SingleTurnAgent
 from skerry.chat.demonstrations import Demonstrator
 from skerry.chat.rendering import Renderer
 from skerry.config import AgentConfig, GatewayConfig
@@ -179,7 +179,7 @@ def test_a_task_with_a_huge_prompt_is_dropped_and_not_kept_whole():
     config, prompt = AgentConfig(), "x" * HUGE
     group = Group("0", Task(0, {"prompt": prompt}, prompt), 0, 0)
     sampler, rewards = frugal(Puppet(["a"])).sampler(), Rewards(config, local=True)
-    asyncio.run(GroupRunner(Agent(), sampler, rewards, config, 2, 0, asyncio.Semaphore(2)).play(group))
+    asyncio.run(GroupRunner(SingleTurnAgent(), sampler, rewards, config, 2, 0, asyncio.Semaphore(2)).play(group))
     assert [episode.drop_reason for episode in group.episodes] == ["prompt_too_long"] * 2
     assert len(repr(group)) < 2 * MOST_KEPT
 

@@ -56,11 +56,11 @@ def scored(completions, task=TASK, local=False, **settings):
         ("", "72", None),
     ],
 )
-def test_r4_math_compares_by_value(answer, completion, reward):
+def test_math_compares_by_value(answer, completion, reward):
     assert skerry.rewards.math(completion, answer) == reward
 
 
-def test_r2_math_scores_off_the_main_thread_and_in_workers():
+def test_math_scores_off_the_main_thread_and_in_workers():
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(skerry.rewards.math, "It is 12.", "12").result() == 1
         episodes = thread.submit(scored, ["It is 27.", "It is 28."], reward="math", workers=1).result()
@@ -75,7 +75,7 @@ def test_exact(answer, completion, reward):
     assert skerry.rewards.exact(completion, answer) == reward
 
 
-def test_r1_a_reward_that_is_missing_or_broken_is_never_zero():
+def test_a_reward_that_is_missing_or_broken_is_never_zero():
     def judge(completion):
         return {"one": 1, "none": None, "nan": math.nan, "inf": math.inf, "text": "1"}[completion]
 
@@ -86,7 +86,7 @@ def test_r1_a_reward_that_is_missing_or_broken_is_never_zero():
     assert "in judge" in episodes[-1].error
 
 
-def test_r3_workers_that_loop_or_die_are_replaced():
+def test_workers_that_loop_or_die_are_replaced():
     def judge(completion):
         while completion == "loop":
             pass

@@ -16,7 +16,7 @@ from reference import build_batch, gradient_of, group, random_groups, relative_e
 from skerry.algorithms.algorithm import Algorithm
 from skerry.config import AlgorithmConfig
 
-pytestmark = pytest.mark.usefixtures("short_stems")
+pytestmark = pytest.mark.usefixtures("short_prefixes")
 
 TEMPERATURE = 0.8
 BOUNDS = {"clip_ratio": [0.97, 1.04], "correction_bounds": [0.9, 1.15]}  # narrow, so that many tokens meet them
@@ -29,9 +29,10 @@ def recorded(optimizer, model):
     def update(_):
         gradients.append(gradient_of(model))
         nudge(model, len(gradients))
+        optimizer._gradient.zero_()
         return 1.0
 
-    optimizer.update = update
+    optimizer.step = update
     return gradients
 
 
@@ -63,14 +64,14 @@ def assert_step_is_plain(folder, teacher, algorithm, seed, budget, device="cpu")
         for earlier in range(-4, 0):
             nudge(model, 1000 + earlier)
     groups = lifelike(random_groups(seed, longest=5), models["policy"], seed)
-    found = recorded(trainer._optimizer, trainer.policy.model)
-    critic_found = recorded(trainer._critic_optimizer, critic) if critic else []
+    found = recorded(trainer.optimizers["policy"], trainer.policy.model)
+    critic_found = recorded(trainer.optimizers["critic"], critic) if critic else []
     report = trainer.step(build_batch(groups, **algorithm), 0.0)
     policy, values = plain_step.step(groups, AlgorithmConfig(**algorithm), TEMPERATURE, **models)
     critic_found = [{name.removeprefix("body.model."): g for name, g in each.items()} for each in critic_found]
     for losses, gradients, expected in (
-        (report["losses"], found, policy),
-        (report.get("critic", {"losses": []})["losses"], critic_found, values),
+        (report.losses, found, policy),
+        (report.critic.losses if report.critic else [], critic_found, values),
     ):
         assert losses == pytest.approx([loss for loss, _ in expected], rel=1e-4, abs=1e-5)
         for actual, (_, gradient) in zip(gradients, expected, strict=True):
@@ -108,7 +109,7 @@ def test_each_formula_is_the_plain_one_when_episodes_span_micro_batches(algorith
         BOUNDS | algorithm | {"epochs_per_step": 2} | ({"teacher": model_of("bloom")} if "teacher" in algorithm else {})
     )
     report = assert_step_is_plain(model_of("llama"), model_of("bloom"), algorithm, 3, 16, device)
-    assert report["token_sums"]["pg_clipfrac"] > 0
+    assert report.token_sums["pg_clipfrac"] > 0
 
 
 def random_algorithm(rng):
@@ -195,7 +196,7 @@ def test_the_gradient_equals_trls_on_one_fixed_batch(name, model_of, tmp_path):
     episodes = [episode for each in lifelike(groups, plain, 0) for episode in each.usable]
     ours = BOUNDS | {"correction": "off", "epochs_per_step": 2} | ours
     trainer, batch = reference.trainer(folder, TEMPERATURE, algorithm=ours), build_batch(groups, **ours)
-    gradients = recorded(trainer._optimizer, trainer.policy.model)
+    gradients = recorded(trainer.optimizers["policy"], trainer.policy.model)
     report = trainer.step(batch, 0.0)
 
     arguments = {"epsilon": 0.03, "epsilon_high": 0.04, "use_bias_correction_kl": False} | theirs
@@ -222,6 +223,6 @@ def test_the_gradient_equals_trls_on_one_fixed_batch(name, model_of, tmp_path):
     }
     loss = peer.compute_loss(peer.model, inputs | {"old_per_token_logps": old, "ref_per_token_logps": old})
     loss.backward()
-    assert report["token_sums"]["pg_clipfrac"] > 0
-    assert report["losses"][1] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
+    assert report.token_sums["pg_clipfrac"] > 0
+    assert report.losses[1] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
     assert relative_error(gradients[1], gradient_of(peer.model)) < 1e-4

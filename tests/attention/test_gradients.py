@@ -22,18 +22,18 @@ from reference import (
 
 from skerry.attention import dense_block, tiled
 from skerry.models import head, verify
-from skerry.training.packing import STEM_SAVING, pack
+from skerry.training.packing import PREFIX_SAVING
 
 cached_trainer = functools.cache(reference.trainer)
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "longrope"])
 @pytest.mark.parametrize("budget", [None, 1])
-@pytest.mark.usefixtures("short_stems")
+@pytest.mark.usefixtures("short_prefixes")
 def test_values_and_gradients_equal_the_models_own_forward(family, budget, model_of, device):
     groups = random_groups(1, longest=3 * tiny.WINDOW)
     trainer = reference.trainer(model_of(family), temperature=0.7, device=device)
-    assert trainer.policy.shares == (family in tiny.SHARING), trainer.policy.why_unshared
+    assert trainer.policy.shares_prefixes == (family in tiny.SHARING), trainer.policy.why_unshared
     assert_same(packed_gradient(trainer, groups, budget), padded_gradient(model_of(family), groups, temperature=0.7))
 
 
@@ -43,11 +43,11 @@ def test_values_and_gradients_equal_the_models_own_forward(family, budget, model
     seed=st.integers(0, 10**6),
     longest=st.sampled_from([1, 4, 12, 80]),
     budget=st.integers(1, 600),
-    stem_saving=st.sampled_from([1, 20, 10**6]),
+    prefix_saving=st.sampled_from([1, 20, 10**6]),
 )
-def test_the_gradient_is_the_padded_one_for_any_tree_and_budget(model_of, family, seed, longest, budget, stem_saving):
+def test_the_gradient_is_the_padded_one_for_any_tree_and_budget(model_of, family, seed, longest, budget, prefix_saving):
     groups = random_groups(seed, longest=longest)
-    with mock.patch.dict(STEM_SAVING, cpu=stem_saving):
+    with mock.patch.dict(PREFIX_SAVING, cpu=prefix_saving):
         actual = packed_gradient(cached_trainer(model_of(family)), groups, budget)
     assert_same(actual, padded_gradient(model_of(family), groups))
 
@@ -64,7 +64,7 @@ def test_long_prompts_are_computed_once_however_many_micro_batches_they_span(alg
     # A prompt's last token is scored, so it stays with the replies.
     once = [150, *2 * [99, 21, 21, 21]]
     assert computed == once * algorithm.get("epochs_per_step", 1)
-    assert report["packed_tokens"] == sum(once)
+    assert report.packed_tokens == sum(once)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
@@ -89,14 +89,14 @@ def test_activation_checkpointing_keeps_the_gradient_and_saves_memory(family, mo
         trainer, sizes = reference.trainer(model_of(family), activation_checkpointing=on), []
         assert_same(packed_gradient(trainer, groups), padded_gradient(model_of(family), groups))
         with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()), lambda t: t):
-            trainer.policy(pack(batch, batch.updates[0], trainer.policy, None)[0].packed, 1.0)
+            trainer.policy(trainer.pack(batch)[0].packed, 1.0)
         saved[on] = sum(sizes)
     assert saved[True] < saved[False] / 2
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "qwen2_moe", "qwen3_next"])
 @pytest.mark.parametrize("budget", [None, 30])
-@pytest.mark.usefixtures("short_stems")
+@pytest.mark.usefixtures("short_prefixes")
 def test_bf16_is_no_further_from_fp32_than_the_models_own_autocast(family, budget, model_of, device):
     groups = random_groups(4)
     actual = packed_gradient(reference.trainer(model_of(family), device=device, precision="bf16"), groups, budget)[2]
@@ -109,12 +109,12 @@ def test_bf16_is_no_further_from_fp32_than_the_models_own_autocast(family, budge
 def test_a_head_that_cannot_be_chunked_uses_the_models_own_logits(model_of, monkeypatch):
     monkeypatch.setattr(head.LogitTransform, "of", classmethod(lambda cls, _: cls()))  # as if its name were unknown
     folder, groups = model_of("gemma2"), random_groups(5)
-    assert verify.prove_head(tiny.plain(folder)) is None
+    assert verify.find_logit_transform(tiny.plain(folder)) is None
     assert_same(packed_gradient(reference.trainer(folder), groups), padded_gradient(folder, groups))
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "mistral"])
-def test_the_proof_notices_a_window_that_is_ignored_however_wide(family, tmp_path, monkeypatch):
+def test_the_check_notices_a_window_that_is_ignored_however_wide(family, tmp_path, monkeypatch):
     monkeypatch.setattr("skerry.attention.interface.window_of", lambda _: None)
     monkeypatch.setattr("skerry.models.layer.window_of", lambda _: None)
     folder, groups = tiny.save(tmp_path, family, sliding_window=2048), random_groups(6)
@@ -139,7 +139,7 @@ def test_longrope_scores_each_token_with_the_encoding_that_sampled_it(model_of):
     assert found != pytest.approx(tiny.plain_logprobs(model, crossing.context, crossing.ids).tolist(), abs=1e-3)
 
 
-def test_t1_a_sampled_eos_is_trained_when_it_is_also_the_pad_id(model_of):
+def test_a_sampled_eos_is_trained_when_it_is_also_the_pad_id(model_of):
     groups = [group((1, [turn([1, 2], [tiny.EOS])]), (0, [turn([1, 2], [3])]))]
     trainer = reference.trainer(model_of("qwen3"))
     before = token_logprobs(trainer, groups)[0]

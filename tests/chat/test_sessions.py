@@ -13,7 +13,7 @@ from templates import STYLES
 from skerry.agents.session import Session
 from skerry.records import Episode, Group, Task, Turn
 from skerry.storage import episode_store
-from skerry.telemetry import metrics
+from skerry.telemetry.episode_metrics import UsableEpisodes, reward_metrics
 
 styles = pytest.mark.parametrize("style", STYLES)
 
@@ -48,7 +48,7 @@ def assert_each_turn_is_in_one_sample_in_its_own_context(episode):
 
 @styles
 @pytest.mark.parametrize("arguments", ['{"a": 1, "b": 2}', '{ "b":2,"a":1 }'], ids=["as the template", "otherwise"])
-def test_t2_sampled_ids_stay_after_a_tool_turn(style, arguments):
+def test_sampled_ids_stay_after_a_tool_turn(style, arguments):
     puppet = Puppet([STYLES[style].call % ("ab", arguments), "done"], style)
     first, second = with_tools(puppet).turns
     assert puppet.tokenizer.encode("ab", add_special_tokens=False) != list(b"ab")
@@ -57,7 +57,7 @@ def test_t2_sampled_ids_stay_after_a_tool_turn(style, arguments):
 
 @styles
 @pytest.mark.parametrize("reply", ["ab", "  ab \n", "", "ab" * 200], ids=["plain", "to be trimmed", "empty", "cut off"])
-def test_t2_sampled_ids_stay_whatever_the_template_does_to_the_text(style, reply):
+def test_sampled_ids_stay_whatever_the_template_does_to_the_text(style, reply):
     puppet = Puppet([reply], style)
     episode = chat(puppet, [user("1")], [user("1"), assistant(reply[:200]), user("2")])
     assert (len(episode.samples()), episode.branches) == (1, [])
@@ -65,7 +65,7 @@ def test_t2_sampled_ids_stay_whatever_the_template_does_to_the_text(style, reply
 
 
 @styles
-def test_t5_a_tool_loop_has_the_ids_of_a_full_render_and_trains_only_what_was_sampled(style):
+def test_a_tool_loop_has_the_ids_of_a_full_render_and_trains_only_what_was_sampled(style):
     puppet = Puppet([STYLES[style].call % ("add", '{"a": 1, "b": 2}'), "It is 3."], style)
     episode = with_tools(puppet)
     (sample,), last = episode.samples(), episode.turns[-1]
@@ -81,7 +81,7 @@ def tool_texts(rendered):
 
 
 @styles
-def test_t4_each_token_is_trained_once_in_the_context_that_the_template_gives(style):
+def test_each_token_is_trained_once_in_the_context_that_the_template_gives(style):
     puppet, thought = Puppet(["<think>hm</think>Yes."], style), assistant("<think>hm</think>Yes.")
     chats = [[user("1")], [user("1"), thought, user("2")], [user("1"), thought, user("2"), thought, user("3")]]
     episode = chat(puppet, *chats)
@@ -112,7 +112,7 @@ def test_a_summary_a_retry_and_an_edit_start_branches_and_an_old_branch_can_go_o
         ("dump", "{}", None, "[cut: 47,952 more characters]"),
     ],
 )
-def test_t8_a_bad_call_or_a_huge_result_reaches_the_model_as_short_text(style, name, arguments, cut, shown):
+def test_a_bad_call_or_a_huge_result_reaches_the_model_as_short_text(style, name, arguments, cut, shown):
     episode = with_tools(Puppet([(STYLES[style].call % (name, arguments))[:cut], "Sorry."], style))
     (observation,) = contents(episode, "tool")
     assert shown in observation
@@ -147,7 +147,7 @@ def test_tokenizing_twenty_turns_follows_the_distinct_text(style, monkeypatch):
 
 @settings(max_examples=50)
 @given(st.data())
-def test_r5_splitting_an_episode_into_more_samples_changes_no_baseline_weight_or_metric(data):
+def test_splitting_an_episode_into_more_samples_changes_no_baseline_weight_or_metric(data):
     lengths = data.draw(st.lists(st.lists(st.integers(1, 5), min_size=1, max_size=5), min_size=2, max_size=5))
     rewards = data.draw(st.lists(st.sampled_from([0.0, 0.3, 1.0]), min_size=len(lengths), max_size=len(lengths)))
 
@@ -160,7 +160,7 @@ def test_r5_splitting_an_episode_into_more_samples_changes_no_baseline_weight_or
                 episode.turns.append(Turn(context, [9] * size, [-1.0] * size, [0] * size, "stop"))
                 context = context + [9] * size
         group = Group("0.0", Task(0, {}, ""), 0, 0, episodes)
-        row = metrics._reward_metrics(metrics.Columns([episode_store.summarize(group)]), 1.0)
+        row = reward_metrics(UsableEpisodes([episode_store.summarize(group)]), 1.0)
         del row["rollout/raw_reward"]  # the one figure that is defined over samples
         batches = [build_batch([group], aggregation=name) for name in ("token", "episode", "constant")]
         return row, [(batch.signal.tolist(), batch.weights.tolist()) for batch in batches]

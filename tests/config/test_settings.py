@@ -53,9 +53,9 @@ IMPORTS_TORCH = "import sys, skerry.cli as c\ntry: c.main(sys.argv[1:])\nfinally
         ("--replay .", "is not a run's folder"),
     ],
 )
-def test_d3_a_mistake_gives_one_message_and_exit_2_before_the_model_loads(project, flags, message, capsys, monkeypatch):
+def test_a_mistake_gives_one_message_and_exit_2_before_the_model_loads(project, flags, message, capsys, monkeypatch):
     monkeypatch.chdir(Path(project["output"]).parent)
-    monkeypatch.setattr("skerry.models.policy.load_model", lambda _: pytest.fail("the model was loaded"))
+    monkeypatch.setattr("skerry.models.loading.load_model", lambda _: pytest.fail("the model was loaded"))
     assert cli.main(["train", as_file(project), *flags.split()]) == 2
     output, errors = capsys.readouterr()
     assert (output, errors.count("skerry: "), errors[:8]) == ("", 1, "skerry: ")

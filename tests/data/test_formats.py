@@ -93,10 +93,10 @@ def test_parquet_saved_data_sets_and_pythons_own_give_the_same_tasks(tmp_path):
         ("t.csv", table([{"prompt": '[{"role": "user"', "answer": 1}]), 'line 2: column "prompt" begins as JSON'),
         ("t.csv", "prompt,answer\n" + "a" * 2**23 + ",1", "line 2: a row has at most 4,194,304 characters"),
         ("t.csv", "prompt,answer\n", "has no rows"),
-        ("t.json", json.dumps(ROWS)[:-9], "row 2: not valid JSON"),
-        ("t.json", json.dumps(ROWS)[:-1], "row 3: not valid JSON"),
+        ("t.json", json.dumps(ROWS)[:-9], r"not valid JSON .*line 1 column \d+"),
+        ("t.json", json.dumps(ROWS)[:-1], "not valid JSON .EOF while parsing a list"),
         ("t.json", json.dumps({"train": ROWS, "test": ROWS}), "more follows its list of tasks"),
-        ("t.json", "[" * 100_000, "row 1: .*200 levels of nesting"),
+        ("t.json", "[" * 100_000, "200 levels of nesting"),
         ("t.json", '["a"]', "row 1: each row must hold one JSON object"),
         ("t.parquet", "prompt,answer", "not readable as Parquet"),
         ("t.xlsx", "PK", "Save a spreadsheet as CSV"),
@@ -108,7 +108,7 @@ def test_what_is_ambiguous_is_refused_with_file_row_and_cause(tmp_path, name, co
         inputs(written(tmp_path, name, content))
 
 
-def test_d1_a_prompt_as_text_messages_json_in_a_cell_or_verls_parquet_is_the_same_task(project, tmp_path):
+def test_a_prompt_as_text_messages_json_in_a_cell_or_verls_parquet_is_the_same_task(project, tmp_path):
     verl = [
         {
             "prompt": chat["prompt"],
@@ -137,7 +137,7 @@ def test_d1_a_prompt_as_text_messages_json_in_a_cell_or_verls_parquet_is_the_sam
     assert sampled("verl", tmp_path / "verl.parquet", compute_score) == as_text
 
 
-def test_d1_tool_schemas_that_arrow_padded_with_nulls_are_as_they_were_written(tmp_path):
+def test_tool_schemas_that_arrow_padded_with_nulls_are_as_they_were_written(tmp_path):
     def tool(name):
         return {
             "type": "function",

@@ -13,7 +13,7 @@ from skerry import UsageError
 from skerry.config import loading
 from skerry.data import rows as limits
 from skerry.run.inputs import Inputs
-from skerry.run.sft_source import SftSource
+from skerry.run.sft_data import SftData
 
 
 def config_of(train, agent=None, **data):
@@ -74,9 +74,7 @@ def test_a_prompt_is_the_same_as_text_and_as_a_chat():
 
 
 def test_examples_with_one_prompt_and_different_replies_stay_on_one_side():
-    trained, held = sides(
-        SftSource(config_of(rows_of([0, 1, 2, 3] * 4), holdout=0.25)), lambda task: task.row["prompt"]
-    )
+    trained, held = sides(SftData(config_of(rows_of([0, 1, 2, 3] * 4), holdout=0.25)), lambda task: task.row["prompt"])
     assert (len(set(trained)), len(set(held))) == (3, 1)
 
 

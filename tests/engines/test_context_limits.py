@@ -6,7 +6,7 @@ import pytest
 import stand_in
 import tiny
 from background import background_loop
-from engine_steps import assert_own_logprobs, batcher, count_computed, drain
+from engine_steps import assert_own_logprobs, count_computed, drain, engine_core
 from whole_runs import changed, column, low_share, notices, train
 
 import skerry
@@ -44,7 +44,7 @@ def test_episodes_run_to_the_limit_in_a_cache_that_is_smaller(project):
 
 
 def test_the_default_cache_cuts_no_episode(project, monkeypatch):
-    monkeypatch.setattr("skerry.engines.embedded.batcher.CPU_CACHE_BYTES", 32 * 256)
+    monkeypatch.setattr("skerry.engines.embedded.cache_size.CPU_CACHE_BYTES", 32 * 256)
     assert {reply for _, reply in lengths(train(project))} == {40}
 
 
@@ -53,19 +53,19 @@ def test_sequences_longer_than_the_cache_are_right_beside_short_ones(family, mod
     monkeypatch.setattr("skerry.engines.embedded.transformers_runner.HEADROOM", 4, raising=False)
     shapes = [(3, 30), (3, 30), (50, 5), (2, 4), (10, 20)]
     asked = [Request([seed] * prompt, Sampling(reply, 0.8), seed) for seed, (prompt, reply) in enumerate(shapes)]
-    turns = drain(batcher(model_of(family), cache_tokens=20, prefill_tokens=16), asked)
+    turns = drain(engine_core(model_of(family), cache_tokens=20, prefill_tokens=16), asked)
     assert [(len(turn.context), len(turn.ids)) for turn in turns] == shapes
     assert_own_logprobs(model_of(family), turns)
 
 
 def test_the_cache_grows_only_for_a_long_sequence_and_only_until_the_next_version(endless):
-    core = batcher(endless, cache_tokens=100)
+    core = engine_core(endless, cache_tokens=100)
 
     def slots_after(*prompts):
         # Any token ends these replies, long before their limit.
         sampling = Sampling(10**5, stop_ids=frozenset(range(tiny.VOCAB)))
         drain(core, [Request(prompt, sampling, 0) for prompt in prompts])
-        return len(core._runner._pools[0].keys)
+        return len(core._runner._kv_caches[0].keys)
 
     short = [[first] * 30 for first in range(20)]
     assert slots_after(*short) == 100
@@ -75,7 +75,7 @@ def test_the_cache_grows_only_for_a_long_sequence_and_only_until_the_next_versio
 
 
 def test_room_for_long_replies_does_not_make_a_models_own_forward_run_one_by_one(model_of):
-    core = batcher(model_of("bloom"))
+    core = engine_core(model_of("bloom"))
     computed = count_computed(core)
     core.step({seed: Request([seed, 1], Sampling(4000), seed) for seed in range(8)}, [])
     assert computed == [8 * 2]

@@ -14,11 +14,9 @@ from background import background_loop
 
 from skerry.config import loading
 from skerry.engines.protocol import Request, Sampling
-from skerry.engines.weights import Weights
 from skerry.models.loading import ModelSpec
 from skerry.run.engines import RunContext, start_embedded
 from skerry.run.servers import start_remote
-from skerry.workers.rpc import ThreadClient
 from skerry.workers.stop_signal import StopSignal
 
 CONTEXT = [tiny.BOS, *b"A prefix that is longer than a block of the cache. " * 4]
@@ -36,7 +34,7 @@ class Served:
 
     async def load(self, folder):
         version = next(self._versions)
-        await self.engine.load(Weights(await ThreadClient.start(self._device, reference.trainer, folder)), version)
+        await self.engine.load(reference.weights_of(reference.trainer(folder), self._device), version)
         return version
 
     def sample(self, *samplings, context=CONTEXT, seeds=None):
@@ -97,7 +95,7 @@ def test_evaluation_settings_reach_the_sampler(served):
     assert len({*free.ids}) < len({*penalised.ids})
 
 
-def test_t6_any_stop_id_stops_even_at_the_limit_and_none_is_invented(served):
+def test_any_stop_id_stops_even_at_the_limit_and_none_is_invented(served):
     (free,) = served.sample(Sampling(6))
     assert len({*free.ids}) == 6
     for position in (2, 5):
@@ -112,7 +110,7 @@ def test_a_stop_string_may_span_tokens_and_its_last_token_is_kept(served):
     assert (turn.ids, turn.finish) == (free.ids[: start + 2], "stop")
 
 
-def test_w1_w3_no_request_reads_cache_made_by_older_weights(served):
+def test_w3_no_request_reads_cache_made_by_older_weights(served):
     served.sample(Sampling(4))
     version = served.wait(served.load(served.folders[1]))
     (turn,) = served.sample(Sampling(4))
@@ -120,9 +118,9 @@ def test_w1_w3_no_request_reads_cache_made_by_older_weights(served):
     assert turn.logprobs == pytest.approx(expected(served.folders[1], turn), abs=1e-3)
 
 
-def test_w4_an_update_in_the_middle_of_a_turn_leaves_each_token_its_version(served):
+def test_an_update_in_the_middle_of_a_turn_leaves_each_token_its_version(served):
     async def main():
-        weights = Weights(await ThreadClient.start(served._device, reference.trainer, served.folders[1]))
+        weights = reference.weights_of(reference.trainer(served.folders[1]), served._device)
         long = asyncio.create_task(served.engine.generate(Request(CONTEXT, Sampling(1200), 0)))
         await served.engine.generate(Request(CONTEXT, Sampling(8), 1))
         await served.engine.load(weights, 1000)

@@ -10,6 +10,7 @@ import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from logged_runs import START_FIELDS
 from plain_step import nudge
 from whole_runs import train
 
@@ -17,7 +18,8 @@ import skerry
 from skerry.config import IslandsConfig
 from skerry.islands import codec, wire
 from skerry.islands.link import Link
-from skerry.islands.merge import Globals
+from skerry.islands.merge import GlobalWeights, MergedRound, merged_rounds
+from skerry.storage.events import RoundMerged, RunStarted
 
 SHAPES = {"matrix": (5, 40), "bias": (3,)}
 
@@ -36,7 +38,7 @@ def push(weights, name, seed):
 
 def started(folder, **config):
     tensors = {name: torch.ones(shape) for name, shape in SHAPES.items()}
-    return tensors, Globals(tensors, IslandsConfig(**config), folder)
+    return tensors, GlobalWeights(tensors, IslandsConfig(**config), folder)
 
 
 @given(st.integers(1, 700), st.integers(-25, 2), st.integers(0, 2**31))
@@ -85,8 +87,8 @@ def test_a_restarted_syncer_goes_on_to_the_same_bits(merge, crash_after, tmp_pat
                 _, weights = started(folder, merge=merge)
                 weights.restore(rounds)
             push(weights, str(round), round)
-            rounds.append({str(round): 0.5})
-            weights.merge(round, rounds[-1])
+            rounds.append(MergedRound({str(round): 0.5}, IslandsConfig(merge=merge)))
+            weights.merge(round, rounds[-1].shares)
             if round == 3:
                 weights.snapshot(3)
                 weights.snapshot_round = 3
@@ -94,6 +96,26 @@ def test_a_restarted_syncer_goes_on_to_the_same_bits(merge, crash_after, tmp_pat
         return weights.digest()
 
     assert run(tmp_path_factory.mktemp("crashed"), crash_after) == run(tmp_path_factory.mktemp("unbroken"), None)
+
+
+@pytest.mark.parametrize("before", [{"merge": "average", "outer_lr": 1.0}, {"merge": "nesterov", "outer_lr": 0.7}])
+def test_a_new_outer_rate_does_not_reach_back_to_earlier_rounds(before, tmp_path):
+    _, weights = started(tmp_path, **before)
+    weights.restore([])
+    push(weights, "1", 1)
+    weights.merge(1, {"1": 1.0})
+    history = [
+        RunStarted(**START_FIELDS, settings={f"islands.{name}": value for name, value in before.items()}),
+        RoundMerged(1, {"1": 1.0}, names=["a"], pool=1, groups=1, bytes_in=0, bytes=0, seconds=0.0),
+    ]
+
+    now = {"merge": "average", "outer_lr": 0.1}
+    _, restarted = started(tmp_path, **now)
+    restarted.restore(merged_rounds(history, IslandsConfig(**now)))
+    # A round without pushes publishes only what compression left out before.
+    for each in (weights, restarted):
+        each._apply_round(2, MergedRound({}, IslandsConfig(**now)), is_published=False)
+    assert restarted.digest() == weights.digest()
 
 
 def test_an_island_keeps_its_later_steps_and_what_compression_left_out(model_of, tmp_path):
@@ -108,20 +130,20 @@ def test_an_island_keeps_its_later_steps_and_what_compression_left_out(model_of,
         return decoded(tmp_path / name, start)
 
     start = now()
-    trainer.anchor("reset", None)
+    trainer.base_weights.reset(None)
     nudge(trainer.policy.model, 1)
     at_push = now()
-    trainer.anchor("write_change", tmp_path / "push")
+    trainer.base_weights.write_change(tmp_path / "push")
     nudge(trainer.policy.model, 2)
     before, sent, others, own = now(), decoded(tmp_path / "push", start), merged("others", 0), merged("own", 1)
-    trainer.anchor("advance", tmp_path / "others", None)
+    trainer.base_weights.advance(tmp_path / "others", None)
     torch.testing.assert_close(now(), {name: before[name] + others[name] for name in start}, rtol=0, atol=0)
-    trainer.anchor("advance", tmp_path / "own", tmp_path / "push")
+    trainer.base_weights.advance(tmp_path / "own", tmp_path / "push")
     latest = {name: start[name] + others[name] + own[name] for name in start}
     residual = {name: at_push[name] - start[name] - sent[name] for name in start}
     expected = {name: latest[name] + (before[name] - at_push[name]) + residual[name] for name in start}
     torch.testing.assert_close(now(), expected, rtol=0, atol=1e-6)
-    assert trainer.anchor("reset", None) == codec.digest(latest[name] for name in sorted(latest))
+    assert trainer.base_weights.reset(None) == codec.digest(latest[name] for name in sorted(latest))
 
 
 def test_a_leave_that_cannot_be_written_says_so(monkeypatch):
@@ -138,7 +160,7 @@ def test_a_leave_that_cannot_be_written_says_so(monkeypatch):
         return facts
 
     monkeypatch.setenv("SKERRY_TOKEN", "x" * 16)
-    assert asyncio.run(main()) == {"sent": False, "not_sent": "not_written"}
+    assert asyncio.run(main()) == "not_written"
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from whole_runs import changed, low_share, notices, weights
 import skerry
 from skerry.config import IslandsConfig
 from skerry.islands.link import Link
-from skerry.islands.merge import Globals
+from skerry.islands.merge import GlobalWeights, MergedRound
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def after_six_rounds(folder, merge):
             merged.snapshot(round)
             merged.snapshot_round = round
             merged.prune(set(), round - 2)
-    return merged, rounds
+    return merged, [MergedRound(shares, IslandsConfig(merge=merge)) for shares in rounds]
 
 
 def test_islands_with_a_frozen_router_merge(pool, model_of):
@@ -84,7 +84,7 @@ def test_an_island_that_trains_other_parameters_than_its_pool_is_told_which(mode
     frozen = reference.trainer(model_of("qwen2_moe"), freeze_router=True)
     save_file({f"weights/{name}": tensor.contiguous() for name, tensor in frozen.weights()}, tmp_path / "snapshot")
     with pytest.raises(skerry.UsageError, match=r"mlp\.gate\.weight is not trained there"):
-        reference.trainer(model_of("qwen2_moe")).anchor("reset", tmp_path / "snapshot")
+        reference.trainer(model_of("qwen2_moe")).base_weights.reset(tmp_path / "snapshot")
 
 
 @pytest.mark.parametrize("merge", ["average", "nesterov"])
@@ -136,7 +136,7 @@ def test_a_damaged_push_is_not_merged_and_a_download_that_does_not_fit_is_one_li
             link = Link(IslandsConfig(syncer=pool.url, name="first"), print)
             first.push_async_callback(link.close)
             with files_of_at_most(60_000), pytest.raises(skerry.RunError, match="download: File too large"):
-                await link.download(f"{first.session}/snapshot/0", tmp_path / "download")
+                await link.download(first.session, "snapshot", 0, tmp_path / "download")
 
     asyncio.run(main())
     assert "A push of first was damaged" in notices(pool.folder / "syncer")
@@ -156,7 +156,7 @@ def test_an_island_takes_no_damaged_weights_until_the_syncer_has_repaired_them(p
 
 
 def test_a_full_disk_ends_a_merge_with_one_line_and_no_partial_file(tmp_path):
-    merged = Globals({"weight": torch.ones(10**5)}, IslandsConfig(), tmp_path)
+    merged = GlobalWeights({"weight": torch.ones(10**5)}, IslandsConfig(), tmp_path)
     with files_of_at_most(10**5), pytest.raises(skerry.RunError, match=r"snapshot-000000\.safetensors: File too large"):
         merged.restore([])
     assert not list((tmp_path / "rounds").iterdir())

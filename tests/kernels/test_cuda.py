@@ -6,20 +6,22 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from engine_steps import assert_own_logprobs, batcher, drain, requests
+from engine_steps import assert_own_logprobs, drain, engine_core, requests
 
 from skerry.attention import flash
-from skerry.attention.dense_block import Scoring
-from skerry.attention.gathered_decode import DecodeAttention, KVCache
+from skerry.attention.gathered_decode import GatheredDecodeAttention
+from skerry.attention.interface import KVCache, Scoring
+from skerry.attention.paged_decode import PagedDecodeAttention
 from skerry.attention.prefix_tree import PrefixTree, tree_order
-from skerry.attention.tiled import TreeAttention
+from skerry.attention.tree import TreeAttention
 from skerry.engines.embedded import graphs
 from skerry.engines.protocol import Request, Sampling
+from skerry.kernels.choice import Kernels
 
 pytestmark = pytest.mark.cuda
 
 
-def random_forest(seed, longest, cached=0):
+def random_tree(seed, longest, cached=0):
     rng, sequences = random.Random(seed), [[]]
     for _ in range(12):
         earlier = rng.choice(sequences)
@@ -38,8 +40,8 @@ def error(actual, expected):
 )
 def test_flash_attention_equals_the_tiles_in_values_and_gradients(window, longest, most_keys, cached, monkeypatch):
     monkeypatch.setattr(flash, "MOST_KEYS", most_keys)
-    forest, scoring = random_forest(longest, longest, cached), Scoring(0.2, window)
-    is_query = forest.positions() >= cached
+    tree, scoring = random_tree(longest, longest, cached), Scoring(0.2, window)
+    is_query = tree.positions() >= cached
     torch.manual_seed(0)
     shapes = [(is_query.sum(), 6, 64), *[(len(is_query), 2, 64)] * 2, (is_query.sum(), 6, 64)]
     *tensors, grad = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
@@ -47,7 +49,7 @@ def test_flash_attention_equals_the_tiles_in_values_and_gradients(window, longes
     for dtype in (torch.bfloat16, torch.float32):
         inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in tensors]
         assert flash.applies(*inputs, scoring) == (dtype == torch.bfloat16)
-        output = TreeAttention(forest, is_query)(*inputs, scoring)
+        output = TreeAttention(tree, Kernels(attention="flash"), is_query)(*inputs, scoring)
         results.append([output, *torch.autograd.grad(output, inputs, grad.to(dtype))])
     for actual, expected in zip(*results, strict=True):
         # With a window of 1, queries and keys have no gradient but rounding.
@@ -59,15 +61,15 @@ def test_flash_attention_equals_the_tiles_in_values_and_gradients(window, longes
     ("dtype", "dim", "bound"), [(torch.float32, 80, 1e-5), (torch.bfloat16, 128, 0.01), (torch.bfloat16, 256, 0.01)]
 )
 def test_the_decoding_kernel_equals_the_gathering_one(scoring, dtype, dim, bound):
-    from skerry.attention.paged_decode import PagedAttention
-
-    paths = random_forest(1, 900).paths()
+    paths = list(random_tree(1, 900).paths())
     torch.manual_seed(0)
-    pool = KVCache(*(torch.randn(max(map(max, paths)) + 1, 2, dim, device="cuda").to(dtype) for _ in range(2)))
+    cache = KVCache(*(torch.randn(max(map(max, paths)) + 1, 2, dim, device="cuda").to(dtype) for _ in range(2)))
     query, stops = torch.randn(len(paths), 6, dim, device="cuda").to(dtype), np.cumsum([0, *map(len, paths)])
-    paged = PagedAttention(*(torch.as_tensor(part).cuda() for part in (np.concatenate(paths), stops[:-1], stops[1:])))
-    expected = DecodeAttention(PrefixTree(paths))(query.float(), KVCache(*(part.float() for part in pool)), scoring)
-    assert error(paged(query, pool, scoring), expected) < bound
+    paged = PagedDecodeAttention(
+        *(torch.as_tensor(part).cuda() for part in (np.concatenate(paths), stops[:-1], stops[1:]))
+    )
+    expected = GatheredDecodeAttention(paths)(query.float(), KVCache(*(part.float() for part in cache)), scoring)
+    assert error(paged(query, cache, scoring), expected) < bound
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -75,24 +77,24 @@ def test_the_decoding_kernel_equals_the_gathering_one(scoring, dtype, dim, bound
 def test_a_graph_follows_rows_cache_and_weights_as_they_change(family, cache_tokens, model_of, tmp_path, monkeypatch):
     monkeypatch.setattr(graphs, "LEAST_ROWS", 2)
     monkeypatch.setattr(graphs, "LEAST_SLOTS", 1)
-    core, new = batcher(model_of(family), "cuda", cache_tokens=cache_tokens), tiny.save(tmp_path, family, seed=1)
+    core, new = engine_core(model_of(family), "cuda", cache_tokens=cache_tokens), tiny.save(tmp_path, family, seed=1)
     asked = [*requests(3, count=20), Request([5], Sampling(150, 0.8), 0)]
     assert_own_logprobs(model_of(family), drain(core, asked))
     assert core._runner._graph._graph is not None
-    core.write(tiny.plain(new).requires_grad_(False).named_parameters())
+    core.load_weights(tiny.plain(new).requires_grad_(False).named_parameters())
     core.restart(1)
     assert_own_logprobs(new, drain(core, asked))
 
 
 def test_a_model_that_waits_for_the_gpu_decodes_without_a_graph(tmp_path):
     folder = tiny.save(tmp_path, rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
-    core = batcher(folder, "cuda")
+    core = engine_core(folder, "cuda")
     assert_own_logprobs(folder, drain(core, requests(1)))
     assert core._runner._graph._graph is None
 
 
 def test_without_triton_decoding_is_still_right(model_of, monkeypatch):
-    monkeypatch.setattr("skerry.attention.paged_decode._attend", None)
-    with pytest.warns(UserWarning, match="Triton does not run"):
-        core = batcher(model_of("qwen2"), "cuda")
+    monkeypatch.setattr("skerry.kernels.triton_decode._attend", None)
+    core = engine_core(model_of("qwen2"), "cuda")
+    assert "a decoding step raised" in core.describe().kernel_report.fallback
     assert_own_logprobs(model_of("qwen2"), drain(core, requests(1)))

@@ -52,17 +52,17 @@ def own_logprobs(folder, model, episode):
 
 @pytest.mark.parametrize("family", tiny.SEEING)
 @pytest.mark.parametrize("budget", [None, 1])
-@pytest.mark.usefixtures("short_stems")
+@pytest.mark.usefixtures("short_prefixes")
 def test_values_and_gradients_with_images_are_the_models_own(project, family, budget, model_of, device, monkeypatch):
     project["trainer"] = {"micro_batch_tokens": budget}
-    gradients, step = [], Trainer.step
+    gradients, step = [], Trainer.optim_step
 
     def spy(trainer, *arguments):
         result = step(trainer, *arguments)
         gradients.append(reference.gradient_of(trainer.policy.model))
         return result
 
-    monkeypatch.setattr(Trainer, "step", spy)
+    monkeypatch.setattr(Trainer, "optim_step", spy)
     tasks(project, {"prompt": "What?", "image": "red.png"}, {"prompt": "What?", "images": ["blue.png", "red.png"]})
     run = train(
         project, model=model_of(family), device=device, rollout={"max_new_tokens": 4}, optimizer={"max_grad_norm": 1e9}

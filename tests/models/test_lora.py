@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from whole_runs import changed, column, low_share, train
 
 import skerry
-from skerry.engines.embedded.batcher import Batcher
-from skerry.models import policy
+from skerry.engines.embedded.scheduler import BatchScheduler
+from skerry.models import loading
 from skerry.training.export import Chat
 
 GAP = "train/train_rollout_logprob_abs_diff"
@@ -47,12 +47,12 @@ def adapter_of(folder, target, **settings):
     ],
 )
 @pytest.mark.parametrize("budget", [None, 30])
-@pytest.mark.usefixtures("short_stems")
+@pytest.mark.usefixtures("short_prefixes")
 def test_values_and_gradients_are_pefts_own(family, settings, budget, model_of, tmp_path, device, monkeypatch):
     folder, groups = model_of(family), random_groups(1)
     adapter = adapter_of(folder, tmp_path, **settings)
     trainer = reference.trainer(folder, device=device, lora={"adapter": adapter})
-    assert trainer.policy.shares == (family in tiny.SHARING), trainer.policy.why_unshared
+    assert trainer.policy.shares_prefixes == (family in tiny.SHARING), trainer.policy.why_unshared
     actual, theirs = (
         packed_gradient(trainer, groups, budget),
         peft.PeftModel.from_pretrained(tiny.plain(folder), adapter, is_trainable=True),
@@ -81,14 +81,14 @@ def test_the_engine_follows_the_adapter_and_both_exports_are_the_policy(project,
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_w2_100_updates_leave_a_bf16_base_as_it_was_and_kl_starts_at_0_on_its_adapter(tmp_path, precision, device):
+def test_100_updates_leave_a_bf16_base_as_it_was_and_kl_starts_at_0_on_its_adapter(tmp_path, precision, device):
     folder, probe = tiny.save(tmp_path / "base", dtype=torch.bfloat16), turn([1, 2, 3], [4, 5, 6, 7])
     algorithm = {"kl_loss_coef": 0.01, "epochs_per_step": 10}
     trainer = reference.trainer(folder, 1.0, device, precision, algorithm, lora={"rank": 4})
     groups = [group((1, [probe]), (0, [turn([1, 2, 3], [9])]))]
     for _ in range(10):
         report = trainer.step(build_batch(groups), 1e-4)
-    assert report["token_sums"]["kl"] > 0
+    assert report.token_sums["kl"] > 0
     base = {name.replace(".base_layer", ""): tensor for name, tensor in trainer.weights(frozen_too=True)}
     for name, stored in load_file(Path(folder, "model.safetensors")).items():
         assert torch.equal(base[name].float().cpu(), stored.float())
@@ -104,17 +104,18 @@ def test_w2_100_updates_leave_a_bf16_base_as_it_was_and_kl_starts_at_0_on_its_ad
     assert token_logprobs(again, groups)[0] == pytest.approx(exported, abs=1e-4)
     assert token_logprobs(trainer, groups)[0] == pytest.approx(exported, abs=1e-4 if precision == "fp32" else 0.05)
     assert sum(exported) > sum(start) + 1
-    assert [again.step(build_batch(groups), 1e-3)["token_sums"]["kl"] > 0 for _ in range(2)] == [False, True]
+    assert [again.step(build_batch(groups), 1e-3).token_sums["kl"] > 0 for _ in range(2)] == [False, True]
 
 
 def test_the_reference_is_no_second_model_and_only_the_adapter_goes_to_the_engine(project, monkeypatch):
-    loads, written, load_model, write = [], [], policy.load_model, Batcher.write
-    monkeypatch.setattr(policy, "load_model", lambda spec: loads.append(spec) or load_model(spec))
-    monkeypatch.setattr(
-        Batcher,
-        "write",
-        lambda core, *given: written.extend((core._version, name) for name, _ in given[0]) or write(core, *given),
-    )
+    loads, written, load_model, write = [], [], loading.load_model, BatchScheduler.load_weights
+    monkeypatch.setattr(loading, "load_model", lambda spec: loads.append(spec) or load_model(spec))
+
+    def load_weights(core, weights, **options):
+        written.extend((core._version, name) for name, _ in weights)
+        write(core, weights, **options)
+
+    monkeypatch.setattr(BatchScheduler, "load_weights", load_weights)
     run = train(project, algorithm={"kl_loss_coef": 0.1})
     assert len(loads) == 2  # the engine's and the trainer's
     assert column(run, "train/kl")[0] == 0 < column(run, "train/kl")[1]

@@ -14,13 +14,13 @@ from whole_runs import changed, low_share
 
 import skerry
 from skerry.config import EngineConfig, LoraConfig
-from skerry.engines.embedded.batcher import Batcher
+from skerry.engines.embedded.scheduler import BatchScheduler
 from skerry.engines.protocol import Request, Sampling
 from skerry.models.loading import ModelSpec
 
 
 def engine_for(folder, device="cpu", **lora):
-    return Batcher(ModelSpec(folder, device, "bf16", lora=LoraConfig(**lora)), EngineConfig(), tiny.tokenizer())
+    return BatchScheduler(ModelSpec(folder, device, "bf16", lora=LoraConfig(**lora)), EngineConfig(), tiny.tokenizer())
 
 
 def sampler_logprobs(engine):
@@ -35,7 +35,7 @@ def sampler_logprobs(engine):
         return [(following[row][place], 0.0) for row, place in zip(rows, places, strict=True)]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("skerry.engines.embedded.batcher.sample", dictate)
+        patch.setattr("skerry.engines.embedded.scheduler.sample", dictate)
         drain(engine, [Request(ids[:1], Sampling(LENGTH), row) for row, ids in enumerate(SEQUENCES.tolist())])
     return found
 
@@ -49,7 +49,7 @@ def test_sampler_and_trainer_have_the_whole_effect_after_5_steps_and_after_20(fa
     trainer_before = trainer_logprobs(trainer)
     for steps in (5, 15):
         adapter_effect.train(trainer, steps)
-        engine.write(trainer.weights(frozen_too=True), lent=True)
+        engine.load_weights(trainer.weights(frozen_too=True), lent=True)
         engine.restart(steps)
         trainer.save_policy(tmp_path / "adapter")
         exact = exact_change(folder, tmp_path / "adapter")
@@ -68,8 +68,8 @@ def test_an_adapter_of_some_layers_keeps_its_effect_in_an_engine_that_gets_files
     partitioned = engine_for(folder, device, rank=16, targets=targets)
     before = sampler_logprobs(partitioned)
     adapter_effect.train(trainer, 10)
-    trainer.outlet("write_part", 0, tmp_path / "part")
-    partitioned.read(tmp_path / "part")
+    trainer.sender.write_part(0, tmp_path / "part")
+    partitioned.load_weights_file(tmp_path / "part")
     partitioned.restart(1)
     trainer.save_policy(tmp_path / "adapter")
     resumed = engine_for(folder, device, adapter=str(tmp_path / "adapter"))

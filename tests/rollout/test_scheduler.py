@@ -167,7 +167,7 @@ def test_overlap_hides_the_trainers_time_and_a_synchronous_run_starts_nothing_ea
     assert (run(seconds(0)), run(seconds(1))) == (120, 70)
 
 
-def test_w4_a_turn_that_spans_an_update_reaches_the_agent_whole(tmp_path):
+def test_a_turn_that_spans_an_update_reaches_the_agent_whole(tmp_path):
     replies, engine = [], ScriptedEngine(lambda request: 1 if request.context[0] > 0 else 0)
 
     async def agent(task, session):
@@ -206,7 +206,7 @@ def test_dynamic_sampling_draws_more_and_the_reward_covers_what_it_filtered(tmp_
 @pytest.mark.parametrize(
     ("bad", "reason"), [(None, "unscored"), (math.nan, "reward_error"), (math.inf, "reward_error")]
 )
-def test_r1_a_failed_episode_leaves_its_siblings_in_the_batch(tmp_path, bad, reason):
+def test_a_failed_episode_leaves_its_siblings_in_the_batch(tmp_path, bad, reason):
     async def judge(completions):
         return [1, 1, bad, 1]
 
@@ -220,7 +220,7 @@ def test_r1_a_failed_episode_leaves_its_siblings_in_the_batch(tmp_path, bad, rea
     assert skerry.audit(tmp_path)["episodes"] == {"started": 8, "trained": 6, "pending": 0, "dropped": {reason: 2}}
 
 
-def test_r1_a_reward_that_mostly_raises_stops_the_run_with_its_traceback(tmp_path):
+def test_a_reward_that_mostly_raises_stops_the_run_with_its_traceback(tmp_path):
     async def fragile(completion):
         return 1 / (int(completion.split()[0]) % 3 == 0)
 

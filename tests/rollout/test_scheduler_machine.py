@@ -10,12 +10,14 @@ from pathlib import Path
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from scripted import REPORT, Bench, JumpingLoop, ScriptedEngine, answer, pass_time
+from logged_runs import EMPTY_REPORT, STEP_SECONDS
+from scripted import Bench, JumpingLoop, ScriptedEngine, answer, pass_time
 
 import skerry
 from skerry.errors import RunError
 from skerry.storage import event_log
 from skerry.storage.audit import GroupAudit
+from skerry.storage.event_reader import LOG_FILE
 
 
 class Run(RuleBasedStateMachine):
@@ -58,7 +60,7 @@ class Run(RuleBasedStateMachine):
     def half_a_step(self):
         if self.batch:
             self.bench.engine.version += 1
-            self.bench.ledger.train(self.batch, report=REPORT, seconds={"step": 1, "wait": 0, "train": 1})
+            self.bench.ledger.train(self.batch, EMPTY_REPORT, STEP_SECONDS)
             self.trained.append([group.task.position for group in self.batch])
             self.batch = None
             return
@@ -90,25 +92,25 @@ class Run(RuleBasedStateMachine):
     @precondition(lambda self: self.bench.ledger.open or self.trained)
     @rule(back=st.sampled_from([0, 0, 1]), lost_bytes=st.sampled_from([0, 7, 500]))
     def crash(self, back, lost_bytes):
-        """The tape may lose what was not synced, and the newest checkpoint may be damaged."""
+        """The event log may lose what was not synced, and the newest checkpoint may be damaged."""
         self.runner.run(self.bench.__aexit__())
         synced = (self.checkpoints[-1] or {"tape_offset": 200})["tape_offset"]
-        content = (self.folder / event_log.TAPE_FILE).read_bytes()
-        (self.folder / event_log.TAPE_FILE).write_bytes(content[: max(synced, len(content) - lost_bytes)])
+        content = (self.folder / LOG_FILE).read_bytes()
+        (self.folder / LOG_FILE).write_bytes(content[: max(synced, len(content) - lost_bytes)])
         self.checkpoints = self.checkpoints[: len(self.checkpoints) - back] or [None]
         snapshot, self.batch = self.checkpoints[-1], None
         self.trained = self.trained[: snapshot["step"] if snapshot else 0]
         self.bench.open(snapshot)
 
     @invariant()
-    def the_books_balance_and_no_task_is_lost_or_doubled(self):
-        report, books = skerry.audit(self.folder), GroupAudit(event_log.read(self.folder))
+    def the_audit_balances_and_no_task_is_lost_or_doubled(self):
+        report, audit = skerry.audit(self.folder), GroupAudit(event_log.read_events(self.folder))
         assert report["balanced"], report["problems"]
         for counts in (report["groups"], report["episodes"]):
             assert counts["started"] == counts["trained"] + sum(counts["dropped"].values()) + counts["pending"]
         ledger = self.bench.ledger
-        assert set(books.pending) == set(ledger.open)
-        fates = [(books.started[group][0], reason) for group, _, reason in books.ends]
+        assert set(audit.pending) == set(ledger.open)
+        fates = [(audit.started[group][0], reason) for group, _, reason in audit.ends]
         assert [task for task, reason in fates if reason is None] == [task for step in self.trained for task in step]
         places = [task for task, reason in fates if reason not in ("stale", "interrupted")]
         places += [group.task.position for group in ledger.open.values()] + [task for task, _ in ledger.draws.waiting]

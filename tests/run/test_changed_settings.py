@@ -19,7 +19,8 @@ from whole_runs import as_file, changed, column, events, low_share, notices, tra
 import skerry
 from skerry import cli
 from skerry.errors import Interrupted
-from skerry.training.trainer import Trainer
+from skerry.models.policy import Policy
+from skerry.run.chores import Chores
 
 KEY = "sk-live-0123456789abcdef"
 
@@ -34,20 +35,19 @@ def train_until(monkeypatch):
     """Trains, and stops with SIGTERM after a step, once each group that has started has finished and waits."""
 
     def stopped(step, settings, **changes):
-        from skerry.run.training_run import TrainingRun
+        between_steps = Chores.between_steps
 
-        between_steps = TrainingRun.between_steps
-
-        async def then_stop(run, last=False):
-            await between_steps(run, last)
-            if run.ledger.step == step:
-                while run.rollouts.is_busy:
+        async def then_stop(chores):
+            await between_steps(chores)
+            ledger = chores.run.ledger
+            if ledger.step == step:
+                while ledger.open.keys() - ledger.settled.keys():
                     await asyncio.sleep(0.01)
                 os.kill(os.getpid(), signal.SIGTERM)
-                await run.stop_signal.guard(asyncio.Event().wait())
+                await chores.stop_signal.guard(asyncio.Event().wait())
 
         with monkeypatch.context() as patch:
-            patch.setattr(TrainingRun, "between_steps", then_stop)
+            patch.setattr(Chores, "between_steps", then_stop)
             with pytest.raises(Interrupted):
                 train(settings, **changes)
         return Path(settings["output"])
@@ -294,13 +294,13 @@ def test_rows_of_any_type_are_saved_and_keep_their_types_through_a_resume(projec
 
 
 def test_a_run_whose_gradient_is_never_finite_stops_with_the_cause(project, monkeypatch):
-    score = Trainer._score
+    forward = Policy.forward
 
-    def overflowing(trainer, packed):
-        scores = score(trainer, packed)
+    def overflowing(*args, **kwargs):
+        scores = forward(*args, **kwargs)
         return scores._replace(logprobs=scores.logprobs * torch.nan)
 
-    monkeypatch.setattr(Trainer, "_score", overflowing)
+    monkeypatch.setattr(Policy, "forward", overflowing)
     for steps, reached in ((1, 1), (9, 3)):
         with pytest.raises(skerry.RunError, match="gradient was never finite"):
             train(project, steps=steps)
@@ -319,7 +319,7 @@ def test_a_reply_may_have_1024_tokens_by_default_within_the_context(project, tmp
 
 
 def test_a_tool_that_quotes_its_key_shows_it_to_neither_the_model_nor_the_store():
-    from skerry.agents.tools import Tool
+    from skerry.agents.tool_functions import Tool
 
     def search(query: str, api_key: str, folder: str):
         raise PermissionError(f"{api_key} may not read {folder}")

@@ -1,9 +1,13 @@
 """Runs whose gradients are not finite."""
 
 import pytest
+from logged_runs import EMPTY_REPORT, STEP_SECONDS
+from msgspec.structs import replace
 from whole_runs import changed, column, low_share, train
 
 import skerry
+from skerry.run.divergence import Divergence
+from skerry.storage.events import StepTrained
 
 
 def broken_loss(logprobs):
@@ -21,19 +25,19 @@ def project(project):
 
 def stop_of(policy, critic="", history=0):
     """The step at which a run stops, and why. A step is "+" if finite, "x" if not and "." if it had no update."""
-    from skerry.run.divergence import Divergence
 
-    def report(mark):
-        return {"grad_norms": [1.0] * (mark == "+"), "skipped_updates": int(mark == "x")}
+    def report(mark, critic=None):
+        return replace(EMPTY_REPORT, grad_norms=[1.0] * (mark == "+"), skipped_updates=int(mark == "x"), critic=critic)
 
     divergence = Divergence()
     for step in range(len(policy) + 1):
         if step:
-            own = {"critic": report(critic[step - 1])} if critic[step - 1 : step].strip() else {}
-            divergence.feed({"event": "step_trained", "report": report(policy[step - 1]) | own})
+            of_critic = report(critic[step - 1]) if critic[step - 1 : step].strip() else None
+            both = report(policy[step - 1], of_critic)
+            divergence.feed(StepTrained(step=step, groups=[], report=both, seconds=STEP_SECONDS))
         try:
             if step >= history:
-                divergence.check(last=step == len(policy))
+                divergence.check(is_last=step == len(policy))
         except skerry.RunError as error:
             return step, str(error)
     return None, ""

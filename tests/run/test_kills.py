@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -39,9 +40,13 @@ def was_killed(target, *args):
     return process.exitcode != 0
 
 
-@pytest.mark.parametrize("max_staleness", [0, 2], ids=["sync", "async"])
-def test_kills_at_random_moments_lose_no_task_and_train_none_twice(project, request, tmp_path, capsys, max_staleness):
+@pytest.mark.parametrize("max_staleness", [0, 2], ids=["sync, on the compiled loops", "async"])
+def test_kills_at_random_moments_lose_no_task_and_train_none_twice(
+    project, wide_model, request, tmp_path, capsys, max_staleness
+):
     del project["steps"]
+    if not max_staleness:
+        project["model"] = wide_model
     project = changed(project, epochs=3, checkpoint={"every": 2}, rollout={"max_staleness": max_staleness})
     project = changed(project, data={"eval": project["data"]["train"]}, eval={"every": 3, "max_tasks": 2})
     unbroken, rng = train(project), random.Random(max_staleness)
@@ -58,6 +63,7 @@ def test_kills_at_random_moments_lose_no_task_and_train_none_twice(project, requ
         assert sorted(trained_answers(run)) == sorted([*range(8)] * 3)
         assert column(run, "step") == list(range(13))
         if not max_staleness:
+            assert ("compiled CPU loops" in Path(run, "run.log").read_text()) == (sys.platform == "linux")
             assert weights(run) == weights(unbroken)
             assert column(run, "eval/test") == column(unbroken, "eval/test")
     with capsys.disabled():
@@ -74,7 +80,7 @@ async def first_is_slow(completions, answer, trainer_state, armed):
     return [await low_share(completion) for completion in completions]
 
 
-def test_c1_a_slow_task_that_is_in_flight_at_a_kill_is_trained_once(project, tmp_path):
+def test_a_slow_task_that_is_in_flight_at_a_kill_is_trained_once(project, tmp_path):
     del project["steps"]
     (tmp_path / "armed").touch()
     agent = {"reward": first_is_slow, "args": {"armed": str(tmp_path / "armed")}}

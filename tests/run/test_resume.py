@@ -60,7 +60,7 @@ def test_a_stop_in_the_middle_of_a_step_keeps_its_finished_groups_and_their_orde
 
 
 @pytest.mark.parametrize(("rows", "groups_per_step", "pause"), [(4, 2, 2), (5, 2, 2), (5, 2, 3), (3, 8, 1)])
-def test_c3_a_resume_keeps_the_order_of_tasks_and_the_weights(project, tmp_path, rows, groups_per_step, pause):
+def test_a_resume_keeps_the_order_of_tasks_and_the_weights(project, tmp_path, rows, groups_per_step, pause):
     write_tasks(project["data"]["train"], "abcde"[:rows])
     project = changed(project, steps=5, rollout={"groups_per_step": groups_per_step})
     train(project, steps=pause)
@@ -70,7 +70,7 @@ def test_c3_a_resume_keeps_the_order_of_tasks_and_the_weights(project, tmp_path,
     assert weights(run) == weights(unbroken)
 
 
-def test_c2_c4_schedule_reference_and_versions_go_on_as_without_the_restart(project, tmp_path):
+def test_c4_schedule_reference_and_versions_go_on_as_without_the_restart(project, tmp_path):
     algorithm = {"updates_per_step": 2, "kl_loss_coef": 0.1}
     project = changed(project, steps=6, optimizer={"schedule": "cosine"}, algorithm=algorithm, agent=stopping())
     with pytest.raises(Interrupted):
@@ -92,7 +92,7 @@ def test_finished_groups_that_wait_in_a_checkpoint_are_trained_without_being_pla
     assert max(column(run, "rollout/staleness/max")) <= 2
 
 
-def test_c5_the_old_checkpoint_survives_a_disk_that_fills_during_the_next(project, monkeypatch):
+def test_the_old_checkpoint_survives_a_disk_that_fills_during_the_next(project, monkeypatch):
     def fill_up(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -108,7 +108,7 @@ def test_c5_the_old_checkpoint_survives_a_disk_that_fills_during_the_next(projec
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "trainer-00000-00000.safetensors", "state.json"])
-def test_c6_a_truncated_checkpoint_is_passed_over_and_the_user_is_told(project, tmp_path, file):
+def test_a_truncated_checkpoint_is_passed_over_and_the_user_is_told(project, tmp_path, file):
     run = train(project, checkpoint={"every": 1})
     os.truncate(run / "checkpoints/step-000002" / file, 100)
     train(project, steps=3)

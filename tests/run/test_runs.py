@@ -47,7 +47,7 @@ def test_sampler_and_trainer_agree_after_every_update(project, family, model_of,
     assert ("shares no prefixes" in notices(run)) == (family in tiny.UNSHARED)
 
 
-def test_w3_tied_embeddings_stay_tied_through_step_sync_save_and_load(project):
+def test_tied_embeddings_stay_tied_through_step_sync_save_and_load(project):
     run = train(project, steps=1)
     exported = tiny.plain(run / "model")
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
@@ -75,26 +75,26 @@ def test_only_the_stop_ids_of_the_generation_config_are_used(project, tmp_path):
     [(tiny.CHATML, "Hi"), (tiny.CHATML, [{"role": "user", "content": "Hi"}]), (None, "Hi"), (None, "<|bos|>Hi")],
     ids=["text as a chat", "chat", "raw text", "raw text with its own BOS"],
 )
-def test_t3_a_prompt_has_exactly_one_bos(project, tmp_path, template, prompt):
+def test_a_prompt_has_exactly_one_bos(project, tmp_path, template, prompt):
     write_tasks(project["data"]["train"], [prompt])
     context = turns(train(project, steps=1, model=tiny.save(tmp_path / "model", template=template)))[0]["context"]
     assert (context[0], context.count(tiny.BOS)) == (tiny.BOS, 1)
 
 
-def test_t7_a_sampled_id_that_the_tokenizer_lacks_crashes_nothing(project, tmp_path):
+def test_a_sampled_id_that_the_tokenizer_lacks_crashes_nothing(project, tmp_path):
     run = train(project, model=tiny.save(tmp_path / "wide", vocab_size=600), rollout={"stop": ["never"]})
     assert max(token for turn in turns(run) for token in turn["ids"]) >= len(tiny.tokenizer())
     assert skerry.audit(run)["episodes"] == {"started": 16, "trained": 16, "pending": 0, "dropped": {}}
 
 
-def test_d2_a_prompt_that_fits_only_without_its_template_is_dropped_and_counted(project):
+def test_a_prompt_that_fits_only_without_its_template_is_dropped_and_counted(project):
     write_tasks(project["data"]["train"], ["x" * 30, "a", "b"])
     run = train(project, steps=1, data={"shuffle": False}, rollout={"max_context_tokens": 40})
     assert column(run, "rollout/dropped/prompt_too_long") == [1]
     assert skerry.audit(run)["episodes"]["dropped"] == {"prompt_too_long": 4}
 
 
-def test_r6_failed_episodes_stay_in_an_evaluations_denominator(project, tmp_path, capsys):
+def test_failed_episodes_stay_in_an_evaluations_denominator(project, tmp_path, capsys):
     (tmp_path / "judge.py").write_text("def judge(answer):\n    return 1 / (answer >= 2) * (answer >= 6)")
     data = {"eval": write_tasks(tmp_path / "test.jsonl", "abcdefghij")}
     assert cli.main(["eval", as_file(project, data=data, agent={"reward": "judge.py:judge"})]) == 0

@@ -187,12 +187,12 @@ def frozen_children(pid):
 
 
 def freeze_in_step_two():
-    step, steps = Trainer.step, []
+    step, steps = Trainer.optim_step, []
 
     def then_freeze(*args):
-        steps.append(report := step(*args))
+        steps.append(norm := step(*args))
         if len(steps) == 2:
             max(psutil.Process().children(recursive=True), key=lambda child: child.memory_info().rss).suspend()
-        return report
+        return norm
 
-    Trainer.step = then_freeze
+    Trainer.optim_step = then_freeze

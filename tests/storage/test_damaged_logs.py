@@ -9,8 +9,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from scripted import REPORT, task_at
-from whole_runs import changed, column, low_share, train, trained_answers, write_tasks
+from logged_runs import EMPTY_REPORT, START_FIELDS, STEP_SECONDS
+from scripted import task_at
+from whole_runs import changed, column, logged, low_share, train, trained_answers, write_tasks
 
 import skerry
 from skerry import cli
@@ -20,9 +21,17 @@ from skerry.records import Episode, Turn
 from skerry.rollout.best_episodes import BestEpisodes
 from skerry.rollout.ledger import Ledger
 from skerry.rollout.replay import Recording
-from skerry.storage import episode_store, event_log
+from skerry.storage import episode_store, event_lines, event_log
+from skerry.storage.events import (
+    CheckpointSaved,
+    Notice,
+    RoundMerged,
+    RunFinished,
+    RunStarted,
+    RunStopped,
+)
 from skerry.telemetry.console import Console
-from skerry.telemetry.dashboard.server import Reports
+from skerry.telemetry.dashboard.queries import Queries
 
 RELEASED = Path(__file__).parents[1] / "released/format-1/project"
 LOG, TRAIN, EVAL = "events.jsonl", "episodes/train.jsonl", "episodes/eval.jsonl"
@@ -106,12 +115,12 @@ def replayed(run):
 
 def open_everything(run):
     """Returns the dashboard's notices."""
-    Console(live=False).catch_up(history := event_log.read(run))
-    assert "fixed" in event_log.last_start(history)
-    assert event_log.first_event(run)["time"]
+    Console(live=False).catch_up(history := event_log.read_events(run))
+    assert event_log.latest_start(history).format
+    assert event_log.read_first_start(run).time
     best = BestEpisodes(Source(path=str(run)), -1.0, 0)
     assert best.episode(best.task(len(best) - 1, 0)).turns
-    page = Reports([run])
+    page = Queries([run])
     for step in range(page.answer("runs")[0]["step"] + 1):
         for group in page.answer(f"groups/0/{step}")[-1:]:
             page.answer(f"group/0/{group['kind']}/{group['at']}")
@@ -150,13 +159,13 @@ def run(resumed, tmp_path):
 
 
 def test_any_one_line_of_the_event_log_is_skipped_and_reported(run, capsys):
-    history, rows, episodes, steps = event_log.read(run), skerry.metrics(run), fates(run), replayed(run)
+    history, rows, episodes, steps = logged(run), skerry.metrics(run), fates(run), replayed(run)
     for event, how in each_damage(run / LOG, per_line=2):
         kind, case = event["event"], f"{how}: {event}"
         capsys.readouterr()
         found = skerry.metrics(run)
         warning, notices = capsys.readouterr().err, open_everything(run)
-        if any(kept.items() <= event.items() for kept in history) and event_log.read(run) != history:
+        if any(kept.items() <= event.items() for kept in history) and logged(run) != history:
             assert f"{LOG}, line" in warning, case
             assert f"{LOG}, line" in notices, case
             assert not skerry.audit(run)["balanced"], case
@@ -193,7 +202,7 @@ def test_lines_without_a_checksum_are_skipped_too(tmp_path, name, capsys):
     shutil.rmtree(run / "adapter")
     episodes = fates(run)
     for record, how in each_damage(run / name, per_line=3):
-        skerry.metrics(run), skerry.audit(run), replayed(run), event_log.read(run), Reports([run]).answer("runs")
+        skerry.metrics(run), skerry.audit(run), replayed(run), event_log.read_events(run), Queries([run]).answer("runs")
         capsys.readouterr()
         left = fates(run)
         if how in UNREADABLE and record.get("event") not in ("checkpoint_saved", "run_finished"):  # which may be void
@@ -265,7 +274,7 @@ def test_a_log_whose_spaces_and_line_ends_were_changed_is_sound(run, capsys):
 
 
 def test_a_later_format_is_refused_and_not_skipped(run):
-    (run / LOG).write_bytes((run / LOG).read_bytes().replace(b'"format":%d' % event_log.FORMAT, b'"format":99'))
+    (run / LOG).write_bytes((run / LOG).read_bytes().replace(b'"format":%d' % event_lines.FORMAT, b'"format":99'))
     with pytest.raises(skerry.UsageError, match="newer Skerry"):
         skerry.metrics(run)
 
@@ -274,18 +283,17 @@ def state_of(history):
     pool = PoolState()
     for event in history:
         pool.apply(event)
-    rounds = [event["shares"] for event in history if event["event"] == "round_merged"]
-    draws = (pool.draws.next_position, sorted(pool.draws.waiting))
-    return rounds, draws, pool.members, pool.pending, pool.accepted_step
+    rounds = [event.shares for event in history if isinstance(event, RoundMerged)]
+    return rounds, pool.next_tasks(100), pool.members, pool.pending, pool.accepted_step
 
 
 def test_a_syncer_loses_nothing_to_one_damaged_line(tmp_path):
-    history = event_log.read(RELEASED / "pool/syncer")[:-3]  # while both islands are still in the pool
+    history = event_log.read_events(RELEASED / "pool/syncer")[:-3]  # while both islands are still in the pool
     with event_log.EventLog(tmp_path) as events:
-        for event in [*history, {"event": "notice", "text": "the last line"}]:
-            events.write(**event)
+        for event in [*history, Notice(text="the last line")]:
+            events.write(event)
     for event, how in each_damage(tmp_path / LOG, per_line=2):
-        assert state_of(event_log.read(tmp_path)) == state_of(history), f"{how}: {event}"
+        assert state_of(event_log.read_events(tmp_path)) == state_of(history), f"{how}: {event}"
         assert "tasks" in skerry.audit(tmp_path)
 
 
@@ -296,7 +304,7 @@ def test_a_syncer_of_format_1_refuses_to_go_on_without_a_line_that_later_ones_de
         if json.loads(line)["event"] in ("pool_join", "push_accepted", "round_merged"):
             (syncer / LOG).write_bytes(b"".join(lines[:number] + lines[number + 1 :]))
             with pytest.raises(skerry.UsageError, match="could count twice"):
-                state_of(event_log.read(syncer))
+                state_of(event_log.read_events(syncer))
             assert not skerry.audit(syncer)["balanced"]
 
 
@@ -306,23 +314,26 @@ def start_group(ledger, position):
     return group
 
 
-@pytest.mark.parametrize(("ending", "exit_code"), [("run_finished", 1), ("run_stopped", 0), ("checkpoint_saved", 0)])
+@pytest.mark.parametrize(
+    ("ending", "exit_code"),
+    [(RunFinished(step=0, steps=0), 1), (RunStopped(cause=""), 0), (CheckpointSaved(step=0), 0)],
+)
 def test_only_a_run_that_has_not_finished_may_have_pending_groups(tmp_path, ending, exit_code):
     with event_log.EventLog(tmp_path) as events, episode_store.Store(tmp_path, "train") as stored:
-        events.write("run_started", success_threshold=1.0)
+        events.write(RunStarted(**START_FIELDS))
         start_group(Ledger(events, stored), 0)
-        events.write(ending, step=0, steps=0, cause="")
+        events.write(ending)
     assert cli.main(["audit", str(tmp_path)]) == exit_code
 
 
 def test_a_group_that_a_resume_forgot_is_not_pending(tmp_path):
     with event_log.EventLog(tmp_path) as events, episode_store.Store(tmp_path, "train") as stored:
-        events.write("run_started", success_threshold=1.0)
+        events.write(RunStarted(**START_FIELDS))
         ledger = Ledger(events, stored)
         start_group(ledger, 0)
-        events.write("run_resumed", tape_offset=events.size, success_threshold=1.0)
+        events.write(RunStarted(**START_FIELDS).as_resume(events.size, {}))
         ledger.settle(group := start_group(ledger, 1))
-        ledger.train([group], report=REPORT, seconds={"step": 1, "wait": 0, "train": 1})
+        ledger.train([group], EMPTY_REPORT, STEP_SECONDS)
     assert "the resume did not drop it" in " ".join(skerry.audit(tmp_path)["problems"])
 
 
@@ -335,14 +346,14 @@ def test_the_audit_misses_a_store_that_is_gone(run):
 def test_an_append_to_a_full_disk_names_the_file_and_leaves_no_half_line(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with event_log.EventLog(tmp_path) as events:
-        events.write("run_started", success_threshold=1.0)
+        events.write(RunStarted(**START_FIELDS))
         resource.setrlimit(resource.RLIMIT_FSIZE, (events.size + 20, limits[1]))
         try:
             with pytest.raises(OSError, match=LOG) as raised:
-                events.write("notice", text="lost")
+                events.write(Notice(text="lost"))
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        events.write("notice", text="kept")
+        events.write(Notice(text="kept"))
         assert events.size == (tmp_path / LOG).stat().st_size
     assert raised.value.errno == errno.EFBIG
-    assert [event.get("text") for event in event_log.read(tmp_path)] == [None, "kept"]
+    assert [getattr(event, "text", None) for event in event_log.read_events(tmp_path)] == [None, "kept"]

@@ -11,14 +11,17 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from logged_runs import EMPTY_REPORT, START_FIELDS, STEP_SECONDS
 from PIL import Image
-from scripted import REPORT
 
 from skerry import UsageError, cli
 from skerry.records import Episode, Group, Task, Turn
 from skerry.rollout.ledger import Ledger
 from skerry.rollout.replay import Recording
 from skerry.storage import episode_store, event_log
+from skerry.storage.events import (
+    RunStarted,
+)
 
 SYSTEM = {"role": "system", "content": "You are a careful agent. Use the tools, and answer in the end."}
 
@@ -151,12 +154,12 @@ VALUES = {
 def printed(group, folder, capsys):
     """What `skerry episodes` prints for the group's one episode, read strictly."""
     with event_log.EventLog(folder) as events, episode_store.Store(folder, "train") as stored:
-        events.write("run_started", success_threshold=1.0)
+        events.write(RunStarted(**START_FIELDS))
         ledger = Ledger(events, stored)
         started = ledger.start(group.task, 0, 0, 1)
         started.episodes = group.episodes
         ledger.settle(started)
-        ledger.train([started], report=REPORT, seconds={"step": 1, "wait": 0, "train": 1})
+        ledger.train([started], EMPTY_REPORT, STEP_SECONDS)
     assert cli.main(["episodes", str(folder), "--tokens"]) == 0
     return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
 
@@ -186,10 +189,11 @@ def test_a_log_prob_that_is_not_finite_harms_no_report(tmp_path, capsys):
 def test_a_replay_checks_the_temperature_of_each_stretch_of_the_run(tmp_path):
     with event_log.EventLog(tmp_path) as events, episode_store.Store(tmp_path, "train") as stored:
         ledger = Ledger(events, stored)
-        for position, (kind, temperature) in enumerate([("run_started", 0.5), ("run_resumed", 1.0)]):
-            events.write(kind, tape_offset=events.size, fixed={"rollout.temperature": temperature}, vocabulary="")
+        for position, temperature in enumerate([0.5, 1.0]):
+            started = RunStarted(**START_FIELDS, settings={"rollout.temperature": temperature})
+            events.write(started.as_resume(events.size, {}) if position else started)
             ledger.settle(group := ledger.start(Task(position, {}, ""), 0, position, 0))
-            ledger.train([group])
+            ledger.train([group], EMPTY_REPORT, STEP_SECONDS)
     with pytest.raises(UsageError, match=r"0\.5 from step 1, 1\.0 from step 2"):
         Recording(tmp_path, 1.0)
     Recording(tmp_path, 0.5, steps=1)

@@ -10,7 +10,7 @@ import tiny
 import torch
 
 from skerry.attention.prefix_tree import PrefixTree
-from skerry.attention.tiled import TreeAttention
+from skerry.attention.tree import TreeAttention
 
 WHOLE = pytest.approx(1, abs=0.15)  # the measure's standard error is 0.04
 LENGTH = 16
@@ -47,9 +47,9 @@ def logprobs(model):
 def trainer_logprobs(trainer):
     policy = trainer.policy
     inputs = {"input_ids": SEQUENCES, "use_cache": False}
-    if policy.shares:
-        forest = PrefixTree(list(SEQUENCES.numpy()))
-        inputs = policy.inputs(forest.tokens(), forest.positions(), TreeAttention(forest), {})
+    if policy.shares_prefixes:
+        tree = PrefixTree(list(SEQUENCES.numpy()))
+        inputs = policy.inputs(tree.tokens(), tree.positions(), TreeAttention(tree, policy.kernels), {})
     return policy.logits(inputs, slice(None))[0].view(*SEQUENCES.shape, -1).log_softmax(-1).cpu()
 
 

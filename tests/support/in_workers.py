@@ -20,16 +20,16 @@ def write(folder, files):
 @contextlib.asynccontextmanager
 async def scoring(debug=False, **agent):
     """Yields a function that scores a completion, and returns its episode."""
-    cast = AgentSetup(AgentConfig(**{"timeout": 20} | agent), None, debug)
+    setup = AgentSetup(AgentConfig(**{"timeout": 20} | agent), None, debug)
 
     async def score(completion=""):
         episode = Episode([Turn([1], [2], [-1.0], [0], "stop")], [{"role": "assistant", "content": completion}])
-        await cast.rewards.score_episode(TASK, episode, 0)
-        await cast.rewards.score_group(TASK, [episode])
+        await setup.rewards.score_episode(TASK, episode, 0)
+        await setup.rewards.score_group(TASK, [episode])
         return episode
 
     async with contextlib.AsyncExitStack() as stack:
-        await cast.start(stack)
+        await setup.start(stack)
         yield score
 
 

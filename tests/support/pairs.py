@@ -43,6 +43,7 @@ FEATURES = [
     Feature("evaluation", {"eval": {"every": 2}}),
     Feature("images", shows=lambda run: all(episode["images"] for episode in run.episodes())),
     Feature("odd_columns"),
+    Feature("plain_torch", {"kernels": "torch"}, lambda run: "fused" not in (run.folder / "run.log").read_text()),
     Feature("single_turn", kind="agent"),
     Feature("tools", {"agent": {"tools": [f"{AGENTS}:look"]}}, lambda run: run.has_said("A rock."), kind="agent"),
     Feature("env", {"agent": {"env": f"{AGENTS}:TwoMoves"}}, lambda run: run.has_said("Once more."), kind="agent"),

@@ -14,7 +14,7 @@ import skerry
 from skerry.config import loading
 from skerry.engines.remote.launch import free_port
 from skerry.islands import codec
-from skerry.run.pool import shared_settings
+from skerry.run.island_setup import shared_settings
 
 TOKEN = "a secret that is long enough"
 

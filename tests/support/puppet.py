@@ -54,14 +54,14 @@ class Puppet:
         """One episode for each of `count` tasks, whose answers are 0, 1, ..."""
 
         async def main():
-            cast = AgentSetup(AgentConfig(**agent), None, debug)
+            setup = AgentSetup(AgentConfig(**agent), None, debug)
             async with contextlib.AsyncExitStack() as stack:
                 if "run" in agent:
-                    cast.agent.gateway = Gateway(GatewayConfig(**gateway or {}), "tiny")
-                    await cast.agent.gateway.start(stack)
-                await cast.start(stack)
-                sampler = self.sampler(cast.config, **limits or {})
-                player = GroupRunner(cast.agent, sampler, cast.rewards, cast.config, 1, 0, asyncio.Semaphore(count))
+                    setup.agent.gateway = Gateway(GatewayConfig(**gateway or {}), "tiny")
+                    await setup.agent.gateway.start(stack)
+                await setup.start(stack)
+                sampler = self.sampler(setup.config, **limits or {})
+                player = GroupRunner(setup.agent, sampler, setup.rewards, setup.config, 1, 0, asyncio.Semaphore(count))
                 tasks = (Task(n, {"prompt": "Go.", "answer": n} | (row or {}), "Go.", n) for n in range(count))
                 groups = [Group(str(task.position), task, 0, 0) for task in tasks]
                 await asyncio.gather(*map(player.play, groups))

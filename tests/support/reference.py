@@ -1,6 +1,10 @@
 """Random episodes, and the plain padded GRPO that the trainer must equal."""
 
+import asyncio
+import functools
+import math
 import random
+from concurrent.futures import Executor, Future
 from unittest import mock
 
 import pytest
@@ -12,10 +16,14 @@ from skerry.config import AlgorithmConfig, LoraConfig, OptimizerConfig, TrainerC
 from skerry.islands.base_weights import BaseWeights
 from skerry.models.loading import ModelSpec
 from skerry.records import Episode, Group, Task, Turn
-from skerry.training.distributed.ranks import ALONE
+from skerry.training import step
+from skerry.training.client import TrainerClient
 from skerry.training.models import Specs
+from skerry.training.optimizer import LearningRates
 from skerry.training.packing import pack
+from skerry.training.step import train_step
 from skerry.training.trainer import Trainer
+from skerry.training.transport import LocalTransport
 from skerry.training.weight_sender import TrainerWeights, WeightSender
 from skerry.workers.rpc import ThreadClient
 
@@ -79,28 +87,57 @@ def build_batch(groups, **algorithm):
     return Algorithm(AlgorithmConfig(**algorithm), TOKEN_LIMIT).build_batch(groups)
 
 
+class InlineExecutor(Executor):
+    """Runs each call at once, on the caller's thread."""
+
+    def submit(self, function, /, *args, **kwargs):
+        future = Future()
+        future.set_result(function(*args, **kwargs))
+        return future
+
+
 class LocalTrainer(Trainer):
-    """A trainer that tests call directly, with no event loop."""
+    """A trainer that tests call directly. Its methods also drive it through a client, as a run does."""
+
+    def __init__(self, specs, config, algorithm, *args):
+        super().__init__(specs, config, algorithm, *args)
+        self.config = config
+        self.algorithm = algorithm
+
+    def step(self, batch, lr, critic_lr=0.0):
+        rates = LearningRates(lr, critic_lr)
+        return self._with_client(lambda client: train_step(client, self.algorithm, batch, rates))
+
+    def logprobs(self, batch):
+        return self._with_client(lambda client: step.token_logprobs(client, batch))
+
+    def pack(self, batch, budget=None):
+        """The micro-batches of all the batch's episodes."""
+        (packs,) = pack(batch, range(len(batch.episodes)), self.models.packing_rules(self.policy), budget)
+        return packs
 
     def weights(self, frozen_too=False):
         return list(self.policy.weights(frozen_too))
 
-    def prefiller(self):  # TEMPORARY: use WeightSender(trainer.policy, ALONE)
-        return None if self.models.critic else self.outlet("prefiller")
+    @functools.cached_property
+    def sender(self):
+        return WeightSender(self.policy, self.ranks)
 
-    def outlet(self, method, *args):  # TEMPORARY: use WeightSender(trainer.policy, ALONE)
-        return getattr(WeightSender(self.policy, self._ranks), method)(*args)
+    @functools.cached_property
+    def base_weights(self):
+        return BaseWeights(self.policy, self.ranks)
 
-    def anchor(self, method, *args):  # TEMPORARY: use BaseWeights(trainer.policy, ALONE)
-        if not hasattr(self, "_base_weights"):
-            self._base_weights = BaseWeights(self.policy, self._ranks)
-        return getattr(self._base_weights, method)(*args)
+    def _with_client(self, work):
+        async def connect_and_work():
+            executor = InlineExecutor()
+            return await work(await TrainerClient.connect(LocalTransport(executor, self), executor, self.config))
+
+        return asyncio.run(connect_and_work())
 
 
 def weights_of(trainer, executor):
     """What an engine loads from a trainer that works on `executor`."""
-    sender = ThreadClient(executor, WeightSender(trainer.policy, ALONE))
-    return TrainerWeights(sender, may_prefill=not trainer.models.critic)
+    return TrainerWeights(ThreadClient(executor, trainer.sender), may_prefill=not trainer.models.critic)
 
 
 def trainer(folder, *args, **settings):
@@ -108,9 +145,17 @@ def trainer(folder, *args, **settings):
 
 
 def trainer_arguments(
-    folder, temperature=1.0, device="cpu", precision="fp32", algorithm=(), optimizer=(), lora=None, **settings
+    folder,
+    temperature=1.0,
+    device="cpu",
+    precision="fp32",
+    algorithm=(),
+    optimizer=(),
+    lora=None,
+    kernels="auto",
+    **settings,
 ):
-    spec = ModelSpec(folder, device, precision, lora=lora and LoraConfig(**lora))
+    spec = ModelSpec(folder, device, precision, lora=lora and LoraConfig(**lora), kernels=kernels)
     algorithm = AlgorithmConfig(**dict(algorithm))
     teacher = algorithm.teacher and ModelSpec(algorithm.teacher, device, precision)
     return (
@@ -125,20 +170,20 @@ def trainer_arguments(
 
 
 def packed_gradient(trainer, groups, budget=None):
-    """No weight changes."""
-    trainer._budget = budget
-    with mock.patch.object(trainer._optimizer, "update", return_value=1.0):
+    """The loss, the mean entropy and the gradient of a step that changes no weight."""
+    trainer.config = trainer.config.model_copy(update={"micro_batch_tokens": budget})
+    optimizer = trainer.optimizers["policy"]
+    with mock.patch.object(optimizer, "_max_grad_norm", math.inf), mock.patch.object(optimizer._adam, "step"):
         report = trainer.step(build_batch(groups), 0.0)
-    sums = report["token_sums"]
-    return report["losses"][0], sums["entropy"] / sums["tokens"], gradient_of(trainer.policy.model)
+    sums = report.token_sums
+    return report.losses[0], sums["entropy"] / sums["tokens"], gradient_of(trainer.policy.model)
 
 
 def token_logprobs(trainer, groups, temperature=1.0):
-    """For each episode."""
+    """The log-probs of each episode's tokens."""
     batch = build_batch(groups, estimator="reinforce")
-    logprobs = torch.zeros(len(batch.weights))
-    for micro in pack(batch, range(len(batch.episodes)), trainer.policy, None):
-        logprobs[micro.tokens.cpu()] = trainer.policy(micro.packed, temperature).logprobs.cpu()
+    with mock.patch.object(trainer._objectives["policy"], "_temperature", temperature):
+        logprobs = trainer.logprobs(batch)
     return [logprobs[span].tolist() for span in batch.spans]
 
 

@@ -1,9 +1,11 @@
-"""The real scheduler, players, ledger and tape around a scripted engine, on a clock that jumps. It needs no torch."""
+"""The real scheduler, agents and ledger around a scripted engine, on a clock that jumps. It needs no torch."""
 
 import asyncio
 import contextlib
 import selectors
 from pathlib import Path
+
+from logged_runs import EMPTY_REPORT, START_FIELDS
 
 from skerry.agents.group_runner import GroupRunner
 from skerry.agents.rewards import Rewards
@@ -13,20 +15,14 @@ from skerry.config import AgentConfig, RolloutConfig
 from skerry.engines.protocol import Sampling
 from skerry.records import Task, Turn
 from skerry.rollout.ledger import Ledger
-from skerry.rollout.scheduler import Plan, Scheduler
+from skerry.rollout.plan import Plan
+from skerry.rollout.scheduler import Scheduler
 from skerry.storage import event_log
 from skerry.storage.episode_store import Store
+from skerry.storage.event_reader import LOG_FILE
+from skerry.storage.events import RunStarted
+from skerry.storage.reports import StepSeconds
 from skerry.workers.stop_signal import StopSignal
-
-REPORT = {
-    "lr": 0.0,
-    "losses": [],
-    "grad_norms": [],
-    "skipped_updates": 0,
-    "token_sums": {},
-    "packed_tokens": 0,
-    "unpacked_tokens": 0,
-}
 
 
 class Hang(BaseException):
@@ -140,20 +136,21 @@ class Bench:
         self.listener = lambda event: None
 
     def open(self, snapshot=None):
-        """Start, or resume from `snapshot` if the folder has a tape."""
+        """Start, or resume from `snapshot` if the folder has an event log."""
         self._files, self.stop_signal = contextlib.ExitStack(), StopSignal()
         offset = snapshot["tape_offset"] if snapshot else 0
-        history = event_log.read(self.folder, offset) if (self.folder / event_log.TAPE_FILE).exists() else []
-        self.tape = self._files.enter_context(event_log.EventLog(self.folder, self.listener))
-        self.ledger = Ledger(self.tape, self._files.enter_context(Store(self.folder, "train")))
-        self.tape.write("run_resumed" if history else "run_started", tape_offset=offset, success_threshold=1.0)
+        history = event_log.read_events(self.folder, offset) if (self.folder / LOG_FILE).exists() else []
+        self.log = self._files.enter_context(event_log.EventLog(self.folder, self.listener))
+        self.ledger = Ledger(self.log, self._files.enter_context(Store(self.folder, "train")))
+        started = RunStarted(**START_FIELDS)
+        self.log.write(started.as_resume(offset, {}) if history else started)
         if history:
             self.ledger.restore(snapshot, history)
         config, self.engine.version = self.config, self.ledger.step
         sampler = Sampler(self.engine, Numbers(), None, Sampling(config.max_new_tokens), 100, 10)
         slots = asyncio.Semaphore(config.max_concurrent_episodes)
-        player = GroupRunner(self._agent, sampler, self._rewards, self._section, config.group_size, 0, slots)
-        self.scheduler = Scheduler(config, self._plan, player.play, self.ledger, self.stop_signal, cleanup_seconds=5)
+        runner = GroupRunner(self._agent, sampler, self._rewards, self._section, config.group_size, 0, slots)
+        self.scheduler = Scheduler(config, self._plan, runner.play, self.ledger, self.stop_signal, cleanup_seconds=5)
 
     async def __aenter__(self):
         self.open()
@@ -168,5 +165,5 @@ class Bench:
         if groups:
             await pass_time(seconds)
             self.engine.version += 1
-            self.ledger.train(groups, report=REPORT, seconds={"step": seconds, "wait": 0, "train": seconds})
+            self.ledger.train(groups, report=EMPTY_REPORT, seconds=StepSeconds(step=seconds, wait=0, train=seconds))
         return groups

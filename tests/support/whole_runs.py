@@ -9,11 +9,11 @@ import tomli_w
 from safetensors.torch import load_file
 
 import skerry
-from skerry.storage import event_log
+from skerry.storage import event_log, json_values
 
 # Each run is forked from one process that has imported torch, which would otherwise be most of its life.
 FORKS = multiprocessing.get_context("forkserver")
-PRELOADED = ["skerry.api", "skerry.run.loop", "skerry.run.pool", "skerry.islands.island", "peft", "pytest"]
+PRELOADED = ["skerry.api", "skerry.run.training_run", "skerry.run.syncer_run", "peft", "pytest"]
 FORKS.set_forkserver_preload([*PRELOADED, "transformers.models.llama.modeling_llama"])
 
 
@@ -37,8 +37,13 @@ def write_tasks(path, prompts):
     return str(path)
 
 
+def logged(run):
+    """The run's events that no resume has voided, as the JSON objects that docs/formats.md describes."""
+    return [json_values.of_record(event) for event in event_log.stream_events(Path(run))]
+
+
 def events(run, kind):
-    return [event for event in event_log.read(Path(run)) if event["event"] == kind]
+    return [event for event in logged(run) if event["event"] == kind]
 
 
 def notices(run):

@@ -58,8 +58,8 @@ def test_the_console_says_each_finding_once(project, capsys):
 @pytest.mark.parametrize(
     ("target", "setting"),
     [
-        ("skerry.training.trainer.pack", "trainer.micro_batch_tokens"),
-        ("skerry.engines.embedded.batcher.sample", "engine.cache_tokens"),
+        ("skerry.training.objectives.PolicyObjective.evaluate", "trainer.micro_batch_tokens"),
+        ("skerry.engines.embedded.scheduler.sample", "engine.cache_tokens"),
     ],
 )
 def test_running_out_of_memory_names_the_setting_to_lower(project, monkeypatch, target, setting):

@@ -3,10 +3,10 @@
 import contextlib
 import http.client
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
+from anyio.from_thread import start_blocking_portal
 from playwright.sync_api import expect, sync_playwright
 from pools import Processes
 from whole_runs import changed, low_share, train
@@ -14,7 +14,7 @@ from whole_runs import changed, low_share, train
 from skerry import cli
 from skerry.engines.embedded.engine import EmbeddedEngine
 from skerry.records import Turn
-from skerry.telemetry.dashboard import server
+from skerry.telemetry.dashboard import queries, server
 
 ATTACK = '</script><script>document.title="owned"</script><img src=x onerror="document.title=\'owned\'">'
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -48,11 +48,10 @@ def page(chromium):
 
 
 @contextlib.contextmanager
-def serving(*runs):
-    with server.make_server(list(map(Path, runs)), 0) as running:
-        threading.Thread(target=running.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{running.server_address[1]}"
-        running.shutdown()
+def serving(*runs, port=0):
+    """The URL of the dashboard of these runs, whose server runs on a thread."""
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(server.serving(list(runs), port)) as url:
+        yield url
 
 
 async def agent(session, seed, prompt):
@@ -89,7 +88,7 @@ def assert_episodes_show_as_text(page):
     page.get_by_role("button", name="Episodes").click()
     cards = page.locator("article")
     expect(cards).to_have_count(4)
-    expect(cards.first.locator("> .said.sampled")).to_have_text(f"assistant{ATTACK}")
+    expect(cards.first.locator("> .sampled.sampled")).to_have_text(f"assistant{ATTACK}")
     expect(cards.first).to_contain_text(f"{ATTACK} 2")
     expect(cards.first.locator("summary").first).to_have_text("Branch 1, which it left behind")
     expect(cards.last).to_contain_text("dropped: reward_error")
@@ -155,9 +154,9 @@ def test_the_server_only_reads_and_answers_only_to_its_own_name(project):
 
 def test_a_long_tape_thins_only_the_curves_of_episodes(project, monkeypatch):
     run = Path(train(project, steps=4, debug=True))
-    (whole,) = server.Reports([run]).answer("runs")
-    monkeypatch.setattr(server, "WHOLLY_READ_BYTES", (run / "events.jsonl").stat().st_size // 2)
-    (thin,) = server.Reports([run]).answer("runs")
+    (whole,) = queries.Queries([run]).answer("runs")
+    monkeypatch.setattr(queries, "WHOLLY_READ_BYTES", (run / "events.jsonl").stat().st_size // 2)
+    (thin,) = queries.Queries([run]).answer("runs")
     assert thin["curves"]["rollout/raw_reward"] == whole["curves"]["rollout/raw_reward"][1::2]
     assert thin["curves"]["train/grad_norm"] == whole["curves"]["train/grad_norm"]
     assert (thin["step"], thin["audit"]) == (4, whole["audit"])

@@ -1,11 +1,13 @@
 """How an evaluation counts episodes that have no score of their own."""
 
 import pytest
+from logged_runs import START_FIELDS
 
 import skerry
 from skerry.records import Episode, Group, Task
 from skerry.storage import episode_store, event_log
-from skerry.telemetry.dashboard.server import Reports
+from skerry.storage.events import Evaluated, LossMeasured, RunStarted
+from skerry.telemetry.dashboard.queries import Queries
 
 
 def evaluation(step, rewards, **fields):
@@ -15,14 +17,14 @@ def evaluation(step, rewards, **fields):
         for r in rewards
     ]
     groups = [episode_store.summarize(Group("", Task(0, {}, ""), 0, step, [e])) for e in episodes]
-    return {"event": "evaluated", "version": step, "set": "test", "groups": groups} | fields
+    return Evaluated(version=step, set="test", groups=groups, **fields)
 
 
 def write(folder, *evaluations):
     with event_log.EventLog(folder) as events:
-        events.write("run_started", success_threshold=1.0)
+        events.write(RunStarted(**START_FIELDS))
         for event in evaluations:
-            events.write(**event)
+            events.write(event)
     return skerry.metrics(folder)
 
 
@@ -38,7 +40,7 @@ def write(folder, *evaluations):
 def test_a_failure_counts_as_the_lowest_score_of_the_run_or_as_0(tmp_path, rewards, scores):
     rows = write(tmp_path, *(evaluation(step, values) for step, values in enumerate(rewards)))
     assert [row["eval/test"] for row in rows] == scores
-    assert [score for _, score in Reports([tmp_path]).answer("runs")[0]["curves"]["eval/test"]] == scores
+    assert [score for _, score in Queries([tmp_path]).answer("runs")[0]["curves"]["eval/test"]] == scores
 
 
 def test_a_spoiled_episode_counts_as_the_lowest_score_and_is_no_error(tmp_path):
@@ -54,5 +56,5 @@ def test_a_score_is_that_of_the_latest_evaluation_under_the_same_digest():
     assert [scores.score(1, "test", "old"), scores.score(1, "test", "new")] == [1.0, None]
     scores.feed(evaluation(1, [0.5], scoring="new"))
     assert [scores.score(1, "test", "old"), scores.score(1, "test", "new")] == [None, 0.5]
-    scores.feed({"event": "loss_measured", "version": 2, "set": "test", "loss": 3.0})
+    scores.feed(LossMeasured(version=2, set="test", loss=3.0, rows=1, errors=0))
     assert [scores.score(2, "test", None), scores.score(3, "test", None)] == [-3.0, None]

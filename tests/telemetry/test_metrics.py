@@ -1,14 +1,15 @@
-"""Metrics and reports, from tapes that are written here."""
+"""Metrics and reports, from event logs that are written here."""
 
 import pytest
+from logged_runs import EMPTY_REPORT, write_one_step
 from reference import build_batch
-from scripted import REPORT, task_at
 
 import skerry
 from skerry.records import Episode, Turn
-from skerry.rollout.ledger import Ledger
-from skerry.storage import episode_store, event_log
-from skerry.telemetry import metrics
+from skerry.storage import episode_store
+from skerry.storage.event_reader import LOG_FILE
+from skerry.storage.reports import StepReport
+from skerry.telemetry.pass_at_k import pass_at_k
 
 
 def episode(reward, *lengths, logprob=-0.5, finish="stop"):
@@ -17,19 +18,12 @@ def episode(reward, *lengths, logprob=-0.5, finish="stop"):
     return Episode(turns, reward=reward, success=reward, parts={"judge": reward})
 
 
-def one_step(folder, *groups, report=REPORT):
-    with event_log.EventLog(folder) as events, episode_store.Store(folder, "train") as stored:
-        events.write("run_started", success_threshold=1.0)
-        ledger = Ledger(events, stored)
-        for position, episodes in enumerate(groups):
-            group = ledger.start(task_at(position), 0, 0, len(episodes))
-            group.episodes = episodes
-            ledger.settle(group)
-        ledger.train(list(ledger.open.values()), report=report, seconds={"step": 4.0, "wait": 1.0, "train": 2.5})
+def one_step(folder, *groups, report=EMPTY_REPORT):
+    write_one_step(folder, *groups, report=report)
     return skerry.metrics(folder)[0]
 
 
-def test_r5_an_episode_counts_once_however_many_samples_it_has(tmp_path):
+def test_an_episode_counts_once_however_many_samples_it_has(tmp_path):
     row = one_step(tmp_path, [episode(1.0, 1), episode(0.0, *[1] * 9)])
     assert (row["rollout/episode_raw_reward"], row["rollout/raw_reward"]) == (0.5, 0.1)
     assert (row["rollout/num_episodes"], row["rollout/num_training_samples"]) == (2, 10)
@@ -46,8 +40,16 @@ def test_every_metric_has_its_defined_value(tmp_path):
     ]
     flat = [episode(0.5, 1) for _ in range(4)]
     sums = {"tokens": 20, "entropy": 30, "kl": 2, "pg_clipfrac": 5, "tis_clipfrac": 1}
-    report = REPORT | {"lr": 0.1, "losses": [1, 2], "grad_norms": [3, 5], "packed_tokens": 30, "unpacked_tokens": 40}
-    row = one_step(tmp_path, mixed, flat, report=report | {"token_sums": sums})
+    report = StepReport(
+        lr=0.1,
+        losses=[1, 2],
+        grad_norms=[3, 5],
+        skipped_updates=0,
+        token_sums=sums,
+        packed_tokens=30,
+        unpacked_tokens=40,
+    )
+    row = one_step(tmp_path, mixed, flat, report=report)
     assert row.pop("perf/rollout_time") >= 0
     assert row == pytest.approx(
         {
@@ -97,7 +99,7 @@ def test_what_is_unknown_is_absent(tmp_path):
 
 
 def test_pass_at_k_counts_each_group_that_has_k_episodes():
-    assert metrics.pass_at_k([[1, 0, 0], [0, 0]], 1) == pytest.approx({1: 1 / 6, 2: 1 / 3, 3: 1})
+    assert pass_at_k([[1, 0, 0], [0, 0]], 1) == pytest.approx({1: 1 / 6, 2: 1 / 3, 3: 1})
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,7 @@ def test_pass_at_k_counts_each_group_that_has_k_episodes():
 )
 def test_the_audit_finds_books_that_do_not_balance(tmp_path, kind, problem):
     one_step(tmp_path, [episode(1.0, 1), episode(0.0, 1)])
-    path = tmp_path / event_log.TAPE_FILE
+    path = tmp_path / LOG_FILE
     path.write_text(path.read_text() + next(line for line in path.read_text().splitlines(True) if kind in line))
     report = skerry.audit(tmp_path)
     assert not report["balanced"]

@@ -7,7 +7,6 @@ import torch
 from reference import build_batch, random_groups
 
 import skerry
-from skerry.training.trainer import Trainer
 
 GAE = {"estimator": "gae"}
 
@@ -15,7 +14,7 @@ GAE = {"estimator": "gae"}
 def resumed(trainer, folder, model, **settings):
     folder.mkdir()
     trainer.save(folder, None)
-    return Trainer(*reference.trainer_arguments(model, **settings)[:-1], folder)
+    return reference.LocalTrainer(*reference.trainer_arguments(model, **settings)[:-1], folder)
 
 
 def stepped(trainer, **algorithm):
@@ -25,7 +24,7 @@ def stepped(trainer, **algorithm):
 
 def updates_of(optimizer):
     """How many each parameter has had, for routers and for the rest."""
-    counts = {name: int(optimizer._adam.state[part]["step"]) for name, part in optimizer.parts.items()}
+    counts = {name: int(optimizer._adam.state[part]["step"]) for name, part in optimizer.shards.items()}
     routers = {count for name, count in counts.items() if ".gate." in name}
     return routers, {count for name, count in counts.items() if ".gate." not in name}
 
@@ -39,7 +38,7 @@ def test_adams_new_settings_take_effect_on_the_old_moments(model_of, tmp_path):
     settings = {"betas": [0.5, 0.6], "eps": 1e-3, "weight_decay": 0.3}
     before = stepped(reference.trainer(model_of("llama")))
     after = resumed(before, tmp_path / "saved", model_of("llama"), optimizer=settings)
-    for group in before._optimizer._adam.param_groups:
+    for group in before.optimizers["policy"]._adam.param_groups:
         group.update(settings, weight_decay=0.3 if group["params"][0].ndim == 2 else 0.0)
     torch.testing.assert_close(parameters_of(stepped(after)), parameters_of(stepped(before)), rtol=0, atol=0)
 
@@ -52,7 +51,7 @@ def test_a_router_may_be_frozen_and_thawed_and_only_its_moments_start_fresh(mode
         trainer = resumed(trainer, tmp_path / name, model, algorithm=GAE, freeze_router=is_frozen)
         torch.testing.assert_close(parameters_of(trainer), expected, rtol=0, atol=0)
         stepped(trainer, **GAE)
-    assert updates_of(trainer._optimizer) == updates_of(trainer._critic_optimizer) == ({1}, {3})
+    assert updates_of(trainer.optimizers["policy"]) == updates_of(trainer.optimizers["critic"]) == ({1}, {3})
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"])
@@ -60,9 +59,9 @@ def test_a_critic_may_be_added_and_dropped(model_of, tmp_path, lora):
     model = model_of("llama")
     trainer = stepped(reference.trainer(model, lora=lora))
     trainer = stepped(resumed(trainer, tmp_path / "added", model, lora=lora, algorithm=GAE), **GAE)
-    assert (updates_of(trainer._optimizer)[1], updates_of(trainer._critic_optimizer)[1]) == ({2}, {1})
+    assert (updates_of(trainer.optimizers["policy"])[1], updates_of(trainer.optimizers["critic"])[1]) == ({2}, {1})
     trainer = stepped(resumed(trainer, tmp_path / "dropped", model, lora=lora))
-    assert updates_of(trainer._optimizer)[1] == {3}
+    assert updates_of(trainer.optimizers["policy"])[1] == {3}
 
 
 def test_no_other_parameter_starts_fresh_in_silence(model_of, tmp_path):

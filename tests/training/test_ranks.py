@@ -1,5 +1,6 @@
 """The sharded trainer on real gloo ranks, against one process."""
 
+import dataclasses
 import functools
 import os
 import signal
@@ -19,23 +20,26 @@ from whole_runs import as_file, changed, column, events, low_share, train, train
 import skerry
 from skerry.config import TrainerConfig
 from skerry.islands import codec
-from skerry.models.loading import ModelSpec, load_model
+from skerry.models.loading import ModelSpec, Shard, load_model
 from skerry.training import export
+from skerry.training.client import TrainerClient
 from skerry.training.distributed.rank_group import RankGroup
-from skerry.training.distributed.ranks import Ranks, full_tensor
+from skerry.training.distributed.ranks import full_tensor
+from skerry.training.optimizer import LearningRates
 from skerry.training.packing import pack
+from skerry.training.step import train_step
 from skerry.training.transport import Call
 from skerry.workers.stop_signal import StopSignal
 
 
 class Inspected(reference.LocalTrainer):
     def gradients(self):
-        models = {"policy": self.policy.model, "critic": self._critic or torch.nn.Module()}
+        models = {"policy": self.policy.model, "critic": self.models.critic or torch.nn.Module()}
         trained = ((f"{kind}/{n}", p) for kind, model in models.items() for n, p in model.named_parameters())
         return {name: full_tensor(parameter.grad).clone() for name, parameter in trained if parameter.requires_grad}
 
     def held(self):
-        return self._ranks.gather(sum(part.numel() for part in self._optimizer.parts.values()))
+        return sum(shard.numel() for shard in self.optimizers["policy"].shards.values())
 
     def lose_the_terminal(self):
         before, (reader, writer) = os.dup(2), os.pipe()
@@ -46,22 +50,37 @@ class Inspected(reference.LocalTrainer):
         os.dup2(before, 2)
 
 
+class Team:
+    """Ranks, called as one `Inspected` is."""
+
+    def __init__(self, count, ranks, executor, wait):
+        self.count = count
+        self._ranks = ranks
+        self._executor = executor
+        self._wait = wait
+
+    def rebuild(self, arguments):
+        _, config, self._algorithm, *_ = arguments
+        self._wait(self._ranks.build(functools.partial(Inspected, *arguments), "cpu"))
+        self._client = self._wait(TrainerClient.connect(self._ranks, self._executor, config))
+
+    def step(self, batch, lr, critic_lr):
+        return self._wait(train_step(self._client, self._algorithm, batch, LearningRates(lr, critic_lr)))
+
+    def on_each(self, function, *args):
+        return self._wait(self._ranks.scatter([Call(function, *args)] * self.count))
+
+    def __getattr__(self, method):
+        return lambda *args: self.on_each(getattr(Inspected, method), *args)[0]
+
+
 @pytest.fixture(scope="module", params=[1, 2, 3], ids=lambda count: f"{count} ranks")
 def team(request, model_of):
     """One set of processes for all tests, since starting them takes longest."""
     with background_loop() as (wait, stack), ThreadPoolExecutor(1) as executor:
         ranks = wait(RankGroup.start(TrainerConfig(processes=request.param), 1, stack, executor, StopSignal()))
 
-        class Handle:
-            count = request.param
-
-            def __getattr__(self, method):
-                return lambda *args: wait(ranks.broadcast(Call(getattr(Inspected, method), *args)))
-
-            def rebuild(self, arguments):
-                wait(ranks.build(functools.partial(Inspected, *arguments), "cpu"))
-
-        yield Handle()
+        yield Team(request.param, ranks, executor, wait)
 
 
 def assert_same_step(team, folder, groups, lr=1e-3, **settings):
@@ -69,10 +88,10 @@ def assert_same_step(team, folder, groups, lr=1e-3, **settings):
     alone, batch = Inspected(*arguments), build_batch(groups, **settings.get("algorithm", {}))
     team.rebuild(arguments)
     expected, found = alone.step(batch, lr, 1e-6), team.step(batch, lr, 1e-6)
-    for ours, theirs in [(found, expected), (found.get("critic"), expected.get("critic"))]:
+    for ours, theirs in [(found, expected), (found.critic, expected.critic)]:
         for name in ("token_sums", "losses", "grad_norms") if theirs else ():
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=1e-5)
-    assert found["unpacked_tokens"] == expected["unpacked_tokens"]
+            assert getattr(ours, name) == pytest.approx(getattr(theirs, name), rel=1e-4, abs=1e-5)
+    assert found.unpacked_tokens == expected.unpacked_tokens
     assert relative_error(team.gradients(), alone.gradients()) < 1e-4
     return alone, found
 
@@ -84,26 +103,27 @@ def test_the_gradient_is_that_of_one_process_and_the_export_has_the_update(team,
     alone.export(tmp_path / "alone", None, "fp32")
     sharded, expected = (tiny.plain(tmp_path / name).state_dict() for name in ("sharded", "alone"))
     torch.testing.assert_close(sharded, expected, rtol=0, atol=1e-5)
-    assert max(team.held()) < 1.25 * sum(team.held()) / team.count  # four experts do not divide by three
+    held = team.on_each(Inspected.held)
+    assert max(held) < 1.25 * sum(held) / team.count  # four experts do not divide by three
 
 
-def test_a_model_wide_enough_for_the_compiled_loops_is_sharded_too(team, tmp_path):
-    folder = tiny.save(tmp_path, hidden_size=256, intermediate_size=256, initializer_range=0.05)
-    assert_same_step(team, folder, [group(*[(index, [turn([index] * 50, range(40))]) for index in range(3)])])
+def test_a_model_wide_enough_for_the_compiled_loops_is_sharded_too(team, wide_model):
+    assert_same_step(team, wide_model, [group(*[(index, [turn([index] * 50, range(40))]) for index in range(3)])])
+    assert team.describe().kernels["policy"].fallback is None
 
 
 def test_completions_of_1_and_9_tokens_give_the_same_gradient_and_diagnostics(team, model_of):
     algorithm = {"updates_per_step": 2, "kl_loss_coef": 0.1, "clip_ratio": [0.95, 1.05]}
     groups = [group((1, [turn([1, 2], [first])]), (0, [turn([1, 2], range(10, 19))])) for first in (3, 4)]
     _, report = assert_same_step(team, model_of("llama"), groups, algorithm=algorithm, optimizer={"eps": 1e-5})
-    assert all(report["token_sums"][name] > 0 for name in ("pg_clipfrac", "kl", "entropy"))
+    assert all(report.token_sums[name] > 0 for name in ("pg_clipfrac", "kl", "entropy"))
 
 
 @pytest.mark.parametrize("samples", [1, 3])
 def test_over_long_samples_that_do_not_divide_among_the_ranks_are_all_trained(team, samples, model_of):
     groups = [group(*[(1 + index, [turn([index] * 20, range(30))]) for index in range(samples)])]
     settings = {"algorithm": {"estimator": "reinforce", "whiten": False}, "micro_batch_tokens": 8}
-    assert assert_same_step(team, model_of("qwen3"), groups, **settings)[1]["token_sums"]["tokens"] == 30 * samples
+    assert assert_same_step(team, model_of("qwen3"), groups, **settings)[1].token_sums["tokens"] == 30 * samples
 
 
 @pytest.mark.parametrize(
@@ -128,25 +148,23 @@ def test_a_sharded_adapter_is_saved_and_merged(team, family, model_of, tmp_path)
     team.save_policy(tmp_path / "adapter")
     merged = tiny.plain_logprobs(tiny.plain(tmp_path / "model"), ids[:1], ids[1:]).tolist()
     team.rebuild(reference.trainer_arguments(model_of(family), lora={"adapter": str(tmp_path / "adapter")}))
-    for found in (merged, team.outlet("logprobs", ids)):
-        assert found == pytest.approx(alone.outlet("logprobs", ids), abs=1e-4)
+    for found in (merged, team.on_each(lambda rank: rank.sender.logprobs(ids))[0]):
+        assert found == pytest.approx(alone.sender.logprobs(ids), abs=1e-4)
 
 
 def test_a_rank_reads_and_writes_only_its_share_of_a_mixture_of_experts(tmp_path):
     folder = tiny.save(tmp_path, "qwen2_moe", num_hidden_layers=12, layer_types=["full_attention"] * 12)
-    model = load_model(ModelSpec(folder, share=(1, 4)))
+    model = load_model(ModelSpec(folder, shard=Shard(1, 4)))
     size = sum(4 * parameter.numel() for parameter in model.parameters())
     assert sum(parameter.untyped_storage().nbytes() for parameter in model.parameters()) < 0.35 * size
     assert max(sum(4 * t.numel() for t in part.values()) for part in export.parts(model, size // 4)) <= size // 4
 
 
 def test_ranks_get_like_amounts_of_work(model_of):
-    policy, loads = reference.trainer(model_of("llama")).policy, []
+    trainer = reference.trainer(model_of("llama"))
+    rules = dataclasses.replace(trainer.describe().packing["policy"], ranks=3, can_reuse_prefix=False)
     batch = build_batch(random_groups(0, count=30, longest=40))
-    for index in range(3):
-        ranks = Ranks()
-        ranks.index, ranks.count = index, 3
-        loads.append([m.packed.forest.offsets[-1] for m in pack(batch, batch.updates[0], policy, 900, ranks)])
+    loads = [[each.packed.tree.size for each in own] for own in pack(batch, batch.updates[0], rules, 900)]
     assert len(set(map(len, loads))) == 1
     assert max(map(sum, loads)) < 1.1 * min(map(sum, loads))
 
@@ -198,14 +216,16 @@ def test_a_killed_rank_ends_the_job_with_the_cause_and_the_same_command_resumes(
 def test_a_sharded_island_pushes_and_applies_the_same_bits(team, model_of, tmp_path):
     arguments = reference.trainer_arguments(model_of("qwen2_moe"))
     team.rebuild(arguments)
-    alone, digests = Inspected(*arguments), []
+    alone = Inspected(*arguments)
     codec.write(tmp_path / "change", {name: codec.encode(tensor / 9) for name, tensor in alone.weights()})
-    for name, trainer in {"alone": alone, "sharded": team}.items():
-        trainer.anchor("reset", None)
-        trainer.anchor("advance", tmp_path / "change", tmp_path / "change")
-        trainer.anchor("write_change", tmp_path / name)
-        digests.append(trainer.anchor("reset", None))
-    assert digests[0] == digests[1]
+
+    def apply_and_push(trainer, name):
+        trainer.base_weights.reset(None)
+        trainer.base_weights.advance(tmp_path / "change", tmp_path / "change")
+        trainer.base_weights.write_change(tmp_path / name)
+        return trainer.base_weights.reset(None)
+
+    assert apply_and_push(alone, "alone") == team.on_each(apply_and_push, "sharded")[0]
     assert (tmp_path / "alone").read_bytes() == (tmp_path / "sharded").read_bytes()
 
 
@@ -219,7 +239,9 @@ def test_a_checkpoint_passes_between_one_process_and_ranks_bit_for_bit(team, mod
     first.save(tmp_path / "alone", None)
     team.rebuild((*arguments, tmp_path / "alone"))
     team.save(tmp_path / "sharded", None)
-    torch.testing.assert_close(Inspected(*arguments, tmp_path / "sharded")._state(), first._state(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        Inspected(*arguments, tmp_path / "sharded").state.tensors(), first.state.tensors(), rtol=0, atol=0
+    )
 
 
 def test_ranks_save_after_their_terminal_has_closed(team, model_of, tmp_path):

@@ -12,8 +12,7 @@ from reference import build_batch, gradient_of, group, random_groups, relative_e
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from skerry.algorithms.algorithm import Algorithm
-from skerry.algorithms.batch import Terms
+from skerry.algorithms.algorithm import Algorithm, LossInputs
 from skerry.config import AlgorithmConfig, OptimizerConfig
 from skerry.models import head
 from skerry.training.optimizer import learning_rate
@@ -32,10 +31,10 @@ def test_gradient_and_diagnostics_do_not_depend_on_the_split(model_of):
         report = trainer.step(build_batch(groups, **settings), lr=1e-3)
         results.append((report, gradient_of(trainer.policy.model)))
     (whole, whole_gradient), (split, split_gradient) = results
-    assert whole["packed_tokens"] < split["packed_tokens"]
-    assert all(whole["token_sums"][name] > 0 for name in ("pg_clipfrac", "kl", "entropy"))
+    assert whole.packed_tokens < split.packed_tokens
+    assert all(whole.token_sums[name] > 0 for name in ("pg_clipfrac", "kl", "entropy"))
     for name in ("token_sums", "losses", "grad_norms"):
-        assert split[name] == pytest.approx(whole[name], rel=1e-4)
+        assert getattr(split, name) == pytest.approx(getattr(whole, name), rel=1e-4)
     assert relative_error(split_gradient, whole_gradient) < 1e-4
 
 
@@ -52,7 +51,7 @@ def test_a_group_without_signal_is_skipped_but_stays_in_the_denominator(model_of
     batch = build_batch([flat, group((1, [turn([8], [9])]), (0, [turn([8], [10])]))])
     assert batch.signal.round(4).tolist() == [0] * 6 + [0.7071, -0.7071]
     assert batch.weights.tolist() == [1 / 8] * 8
-    assert reference.trainer(model_of("llama")).step(batch, 0.0)["token_sums"]["tokens"] == 2
+    assert reference.trainer(model_of("llama")).step(batch, 0.0).token_sums["tokens"] == 2
 
 
 @pytest.mark.parametrize("log_ratio", [100.0, -100.0])
@@ -67,7 +66,7 @@ def test_a_huge_log_ratio_gives_finite_gradients_on_live_and_masked_tokens(log_r
     if correction == "sequence":
         given["episode_log_correction"] = 3 * (given["old_logprobs"] - given["sampler_logprobs"])
     algorithm = Algorithm(AlgorithmConfig(kl_loss_coef=0.1, loss=loss, correction=correction))
-    each, _ = algorithm.loss(logprobs, torch.zeros(3), Terms(torch.tensor([1.0, -1.0, -1.0]), **given))
+    each, _ = algorithm.loss(logprobs, torch.zeros(3), LossInputs(torch.tensor([1.0, -1.0, -1.0]), **given))
     (each * torch.tensor([1.0, 1.0, 0.0])).sum().backward()
     assert each.isfinite().all()
     assert logprobs.grad.isfinite().all()
@@ -79,14 +78,14 @@ def test_with_no_live_token_the_optimizer_rests(model_of):
     trainer.step(build_batch(random_groups(0)), lr=1e-3)
     before = weights_of(trainer)
     report = trainer.step(build_batch([group((1, [turn([1], [2])]), (1, [turn([1], [3])]))]), lr=1e-3)
-    assert (report["losses"], report["skipped_updates"]) == ([], 0)
+    assert (report.losses, report.skipped_updates) == ([], 0)
     torch.testing.assert_close(weights_of(trainer), before, rtol=0, atol=0)
 
 
 def test_a_step_that_is_not_finite_is_skipped_counted_and_leaves_no_trace(model_of):
     clean, upset = reference.trainer(model_of("llama")), reference.trainer(model_of("llama"))
     poisoned = group((1, [turn([1], [2], math.nan)]), (0, [turn([1], [3])]))
-    assert upset.step(build_batch([poisoned]), lr=1e-3)["skipped_updates"] == 1
+    assert upset.step(build_batch([poisoned]), lr=1e-3).skipped_updates == 1
     for trainer in (clean, upset):
         trainer.step(build_batch(random_groups(0)), lr=1e-3)
     torch.testing.assert_close(weights_of(upset), weights_of(clean), rtol=0, atol=0)
@@ -145,7 +144,7 @@ def test_updates_equal_torchs_adamw_after_clipping(model_of):
             parameter.grad = gradient[name]
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01).item()
         adamw.step()
-        assert report["grad_norms"] == pytest.approx([norm], rel=1e-5)
+        assert report.grad_norms == pytest.approx([norm], rel=1e-5)
         assert norm > 0.01
     torch.testing.assert_close(weights_of(trainer), dict(model.named_parameters()))
 

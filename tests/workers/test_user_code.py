@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -97,7 +98,7 @@ def test_a_rank_that_starts_after_an_edit_gets_the_loss_of_the_start(tmp_path):
     async def main():
         host = await ProcessClient.start(resolve, name, "algorithm.loss", {})
         try:
-            return await host.call_by_name("__call__")
+            return await host.call(types.FunctionType.__call__)
         finally:
             await host.close()
 

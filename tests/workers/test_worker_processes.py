@@ -157,15 +157,15 @@ def test_printing_to_a_broken_stderr_costs_no_episode():
 
 @pytest.mark.parametrize("how", ["close", "cancel"])
 def test_a_frozen_process_can_be_closed_and_its_call_cancelled(how):
-    class Guest:
+    class Target:
         def pid(self, *_):
             return os.getpid()
 
     async def main():
-        host = await ProcessClient.start(Guest)
-        worker = psutil.Process(await host.call_by_name("pid"))
+        host = await ProcessClient.start(Target)
+        worker = psutil.Process(await host.call(Target.pid))
         worker.suspend()
-        call = asyncio.create_task(host.call_by_name("pid", bytes(2**22)))  # more than its pipe holds
+        call = asyncio.create_task(host.call(Target.pid, bytes(2**22)))  # more than its pipe holds
         await asyncio.sleep(0)
         await host.close() if how == "close" else call.cancel()
         await asyncio.gather(call, return_exceptions=True)

@@ -16,7 +16,7 @@ from skerry.config import AgentConfig, credentials
 from skerry.errors import ContextOverflow, ImageCut, LimitReached, MediaUnresolved, SkerryError
 from skerry.records import Episode, EpisodeDrop, Group, Task, derive_seed
 from skerry.workers.functions import reraise_if_stopping, user_traceback
-from skerry.workers.rpc import RpcClient, WorkerDied, WorkerError
+from skerry.workers.rpc import WorkerDied, WorkerError
 
 # How an overflow reads in a traceback: from session.chat, from OpenAI's clients and from Anthropic's.
 OVERFLOW_WORDS = re.compile("no room for a reply|maximum context length|prompt is too long|request_too_large")
@@ -24,7 +24,9 @@ OVERFLOW_WORDS = re.compile("no room for a reply|maximum context length|prompt i
 
 @dataclasses.dataclass(frozen=True)
 class GroupRunner:
-    agent: Agent
+    """Plays groups with one agent. `slots` bounds the episodes that run at once, over all groups."""
+
+    agent: Agent[Any]
     sampler: Sampler
     rewards: Rewards
     config: AgentConfig
@@ -55,7 +57,7 @@ class GroupRunner:
             group.task = dataclasses.replace(task, row=to_store(task.row), prompt=to_store(task.prompt))
 
     def _scrub_errors(self, episode: Episode) -> None:
-        """Errors are stored, and may quote a secret among the arguments."""
+        """Take the secrets among the arguments out of the episode's errors, which are stored."""
         for args in (self.config.args, *(part.args for part in self.config.reward.values())):
             episode.error = episode.error and credentials.scrub(episode.error, args)
             if isinstance(episode.info.get("close_error"), str):
@@ -68,31 +70,27 @@ class GroupRunner:
             await self.rewards.score_episode(group.task, episode, seed)
         return episode
 
-    async def _attempt(self, task: Task, seed: int, sampling_seed: int, host: RpcClient[Any] | None) -> Episode:
+    async def _attempt(self, task: Task, seed: int, sampling_seed: int, worker: object) -> Episode:
         session = Session(self.sampler, seed, sampling_seed)
         episode = session.episode
         try:
             async with session.clock.deadline(self.config.timeout):
-                await self.agent.play(task, session, host)
+                await self.agent.play(task, session, worker)
             if session.refusal:
-                _refused(session.refusal, episode)
+                _note_refusal(session.refusal, episode)
         except BaseException as error:
             reraise_if_stopping(error)
             if session.clock.expired:
                 mark_timeout(episode, self.config, f"An episode ran past agent.timeout = {self.config.timeout:g} s.")
                 episode.limited |= episode.failure is not None
             elif isinstance(error, WorkerDied):
-                episode.drop_reason, episode.error = "agent_error", f"The agent failed: {error}."
-            elif not _refused(_cause(error, session), episode):
+                episode.drop("agent_error", f"The agent failed: {error}.")
+            elif not _note_refusal(_cause(error, session), episode):
                 has_traceback = isinstance(error, SkerryError | WorkerError)
-                episode.drop_reason, episode.error = (
-                    "agent_error",
-                    str(error) if has_traceback else user_traceback(error),
-                )
+                episode.drop("agent_error", str(error) if has_traceback else user_traceback(error))
         finally:
             session.close()
-        if defect := not episode.drop_reason and _defect(episode):
-            episode.drop_reason = defect
+        episode.drop_reason = episode.drop_reason or _defect(episode)
         return episode
 
 
@@ -103,8 +101,8 @@ def _cause(error: BaseException, session: Session) -> BaseException:
     return session.refusal or error
 
 
-def _refused(cause: BaseException, episode: Episode) -> bool:
-    """If the episode ended because the session refused a request, note what that means for it."""
+def _note_refusal(cause: BaseException, episode: Episode) -> bool:
+    """If `cause` is the session's refusal of a request, note what that means for the episode, and return True."""
     if isinstance(cause, MediaUnresolved):
         episode.drop_reason = "vlm_media_unresolved"
     elif not isinstance(cause, ContextOverflow | LimitReached):
@@ -119,6 +117,7 @@ def _refused(cause: BaseException, episode: Episode) -> bool:
 
 
 def _defect(episode: Episode) -> EpisodeDrop | None:
+    """What is wrong with the episode's tokens, if anything."""
     if not episode.turns or not all(turn.context for turn in episode.turns):
         return "empty_tokens"
     if not episode.action_tokens:

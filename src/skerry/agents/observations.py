@@ -16,9 +16,11 @@ TOOL_CHARACTERS_PER_TOKEN = 32  # generous: the exact cut comes later, where the
 NARROW_FLOATS = ("float32", "float16")
 SURROGATE = re.compile("[\ud800-\udfff]")  # a tokenizer refuses these
 
+Observation = str | list[Any]  # text, a list of images and text, or whole messages
 
-def from_environment(observation: Any, capacity: Capacity) -> Any:
-    """None, text, a chat, or a list of images and text. What cannot fit is cut, but so that it still does not."""
+
+def from_environment(observation: Any, capacity: Capacity) -> Observation | None:
+    """An environment's observation. What cannot fit the context is cut, but only so far that it still does not."""
     if observation is None:
         return None
     if is_chat(observation):
@@ -31,8 +33,8 @@ def from_environment(observation: Any, capacity: Capacity) -> Any:
     return as_text("\n".join(items) if is_lines else observation)
 
 
-def from_tool(result: Any, most_tokens: int) -> Any:
-    """Text, or a list of images and text."""
+def from_tool(result: Any, most_tokens: int) -> Observation:
+    """A tool's result, as text or as a list of images and text."""
     characters = TOOL_CHARACTERS_PER_TOKEN * most_tokens
     as_text = functools.partial(_as_text, characters=characters, numbers=2 * most_tokens)
     items = result if isinstance(result, list) else [result]
@@ -67,7 +69,7 @@ def _as_text(value: Any, characters: int, numbers: int) -> str:
 
 
 def _is_array(value: Any) -> bool:
-    """NumPy's and torch's, scalars included."""
+    """Whether it is an array of NumPy or torch, or one of their scalars."""
     return hasattr(value, "reshape") and hasattr(value, "tolist")
 
 
@@ -81,7 +83,7 @@ def _plain(value: Any, numbers: int) -> Any:
 
 
 def _rounded(value: Any) -> Any:
-    """Without the digits that widening adds: 0.1, not 0.10000000149011612."""
+    """The numbers without the digits that widening adds: 0.1, not 0.10000000149011612."""
     if isinstance(value, list):
         return list(map(_rounded, value))
     return float(f"{value:.7g}") if isinstance(value, float) else value

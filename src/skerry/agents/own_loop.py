@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from skerry.agents.agent import WorkerAgent
+from skerry.agents.agent import StatefulAgent
 from skerry.agents.scores import Score, read_verdict, record
 from skerry.agents.session import Session
 from skerry.chat.sizes import Capacity
@@ -20,8 +20,9 @@ from skerry.workers.worker_pool import WorkerPool
 if TYPE_CHECKING:
     from skerry.agents.gateway.server import Gateway
 
-GIVEN = {"task", "prompt", "seed", "session"}
-Ask = Callable[..., "Future[str]"]
+GIVEN = {"task", "prompt", "seed", "session"}  # the arguments that Skerry has for the function, besides the columns
+
+AskRun = Callable[..., "Future[str]"]  # calls `Session.chat` in the run's process
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class AgentSession:
 
     @property
     def base_url(self) -> str:
+        """The URL for an OpenAI client."""
         return f"{self.anthropic_url}/v1"
 
     def chat(self, messages: list[Message]) -> Any:
@@ -43,51 +45,81 @@ class AgentSession:
         return self._chat(messages)
 
 
-class Solver:
+@dataclass(frozen=True)
+class EpisodeRequest:
+    """What a worker needs to play one episode."""
+
+    arguments: dict[str, Any]  # that the function may take
+    gateway_url: str
+    api_key: str
+    model: str
+    capacity: Capacity
+
+
+class AgentFunction:
+    """The user's function, in the process that runs it."""
+
     def __init__(self, config: AgentConfig) -> None:
         assert config.run is not None
         self._function = resolve(config.run, "agent.run", {})
-        self.signature, self.is_async = Signature(self._function, "the agent", config.args), is_async(self._function)
-        # SDKs obey a proxy setting, and a proxy can neither reach the gateway nor be shown its keys.
-        exempt = dict.fromkeys([*(os.getenv("no_proxy") or os.getenv("NO_PROXY") or "").split(","), "127.0.0.1"])
-        os.environ["no_proxy"] = ",".join(filter(None, exempt)) if "*" not in exempt else "*"
+        self.signature = Signature(self._function, "the agent", config.args)
+        self.is_async = is_async(self._function)
+        _exempt_loopback_from_proxy()
 
-    def solve(self, given: dict[str, Any], access: tuple[Any, ...], capacity: Capacity, ask: Ask) -> Score:
+    def run(self, request: EpisodeRequest, ask: AskRun) -> Score:
         def chat(messages: list[Message]) -> str:
-            return ask(capacity.overflow(messages) or messages).result()
+            return ask(request.capacity.overflow(messages) or messages).result()
 
         with user_errors():
-            return read_verdict(self._call(given, access, chat))
+            return read_verdict(self._call(request, chat))
 
-    async def solve_async(self, given: dict[str, Any], access: tuple[Any, ...], capacity: Capacity, ask: Ask) -> Score:
+    async def run_async(self, request: EpisodeRequest, ask: AskRun) -> Score:
         async def chat(messages: list[Message]) -> str:
-            return await asyncio.wrap_future(ask(capacity.overflow(messages) or messages))
+            return await asyncio.wrap_future(ask(request.capacity.overflow(messages) or messages))
 
         with user_errors():
-            return read_verdict(await self._call(given, access, chat))
+            return read_verdict(await self._call(request, chat))
 
-    def _call(self, given: dict[str, Any], access: tuple[Any, ...], chat: Callable[..., Any]) -> Any:
-        session = AgentSession(access[0], access[1], access[2], given["seed"], chat)
-        return self._function(**self.signature.fill(given | {"session": session}))
+    def _call(self, request: EpisodeRequest, chat: Callable[[list[Message]], Any]) -> Any:
+        session = AgentSession(request.gateway_url, request.api_key, request.model, request.arguments["seed"], chat)
+        return self._function(**self.signature.fill(request.arguments | {"session": session}))
 
 
-class OwnLoopAgent(WorkerAgent):
-    needs_prompt, reward_name = False, "run"
-    gateway: "Gateway"
+class OwnLoopAgent(StatefulAgent[AgentFunction]):
+    """Runs the user's function once for each episode. What it returns is the reward's part "run"."""
+
+    needs_prompt = False
+    reward_name = "run"
+    gateway: "Gateway"  # set when the run starts
 
     def __init__(self, config: AgentConfig, system: str | None, debug: bool) -> None:
         super().__init__(system)
-        solver, self._taken = Solver(config), {"run", *config.reward}
-        self.is_async, self.takes = solver.is_async, set(solver.signature.args)
-        self.columns = dict.fromkeys(solver.signature.required - GIVEN, "the agent")
-        local = solver if debug else None
+        function = AgentFunction(config)
+        self._part_names = {"run", *config.reward}
+        self.is_async = function.is_async
+        self.takes = set(function.signature.args)
+        self.columns = dict.fromkeys(function.signature.required - GIVEN, "the agent")
         self.workers = WorkerPool(
-            "agent.run", (Solver, config.without_rewards()), config.max_processes, config.cleanup_seconds, config, local
+            "agent.run",
+            AgentFunction,
+            config.without_rewards(),
+            config,
+            size=config.max_processes,
+            grace=config.cleanup_seconds,
+            local=function if debug else None,
         )
 
-    async def play(self, task: Task, session: Session, host: RpcClient[Any]) -> None:
-        given = task.row | {"task": task.row, "prompt": task.prompt, "answer": task.answer, "seed": session.seed}
+    async def play(self, task: Task, session: Session, worker: RpcClient[AgentFunction]) -> None:
+        arguments = task.row | {"task": task.row, "prompt": task.prompt, "answer": task.answer, "seed": session.seed}
         with self.gateway.admit(session) as key:
-            access, method = (self.gateway.url, key, self.gateway.model), "solve_async" if self.is_async else "solve"
-            score = await host.call_by_name(method, given, access, session.sampler.capacity, callback=session.chat)
-            record(session.episode, "run", score, self._taken)
+            request = EpisodeRequest(arguments, self.gateway.url, key, self.gateway.model, session.sampler.capacity)
+            method = AgentFunction.run_async if self.is_async else AgentFunction.run
+            score = await worker.call_with_callback(method, request, callback=session.chat)
+            record(session.episode, "run", score, self._part_names)
+
+
+def _exempt_loopback_from_proxy() -> None:
+    """SDKs obey a proxy setting, and a proxy can neither reach the gateway nor be shown its keys."""
+    exempt = (os.getenv("no_proxy") or os.getenv("NO_PROXY") or "").split(",")
+    hosts = dict.fromkeys(filter(None, [*exempt, "127.0.0.1"]))
+    os.environ["no_proxy"] = "*" if "*" in hosts else ",".join(hosts)

@@ -1,4 +1,4 @@
-"""One reward function, in either form."""
+"""A reward function: one that scores an episode, or one in TRL's form, which scores a list of completions."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -30,7 +30,7 @@ class RewardSignature(Signature):
     defaults: Mapping[str, Any] = {}
 
     def select(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A row's own `seed` goes before the group's."""
+        """Those of the arguments that the function takes. A row's own `seed` goes before the group's."""
         row = given.get("task")
         own_seed = {"seed": row["seed"]} if isinstance(row, Mapping) and "seed" in row else {}
         return super().select({**self.defaults, **given, **own_seed})
@@ -40,7 +40,8 @@ class RewardPart:
     """One reward function. `columns` must come from the data, and columns named in `hides` could not reach it."""
 
     def __init__(self, name: str, config: RewardConfig, shared_args: Mapping[str, Any], timeout: float) -> None:
-        self.name, self.weight = name, config.weight
+        self.name = name
+        self.weight = config.weight
         self.function = resolve(config.fn, "agent.reward", BUILT_IN)
         origin = f"{getattr(self.function, '__module__', '')}:{getattr(self.function, '__name__', '')}"
         if origin.startswith("trl.") and ":get_" in origin:
@@ -61,6 +62,7 @@ class RewardPart:
         self.hides = sorted(asked & (given | {"answer"}) - {"seed"})
 
     def score(self, arguments: dict[str, Any], count: int) -> list[Score]:
+        """The scores of `count` episodes. An error in the function becomes theirs."""
         scores = [Score() for _ in range(count)]
         try:
             return self._read(self._call(arguments, scores), scores)
@@ -101,7 +103,7 @@ def failed(cause: str, count: int) -> list[Score]:
 
 
 def _made_by(factory: Any, name: str, args: dict[str, Any]) -> Any:
-    """TRL's `get_...` functions take settings and return the reward."""
+    """The reward that one of TRL's `get_...` functions makes of these settings."""
     try:
         return factory(**args)
     except (TypeError, ValueError) as error:

@@ -12,25 +12,33 @@ from skerry.agents.reward_parts import RewardPart, RewardParts, failed
 from skerry.agents.scores import Score, record
 from skerry.config import AgentConfig
 from skerry.records import Episode, Message, Task
-from skerry.workers.rpc import WorkerDied, WorkerError
+from skerry.workers.rpc import RpcClient, WorkerDied, WorkerError
 from skerry.workers.worker_pool import WorkerPool
 
-STOP_SECONDS = 2
+STOP_SECONDS = 2  # for a function that is interrupted, before its process is killed
+MOST_DEFAULT_WORKERS = 8
 
 
 class Rewards:
-    """`own` names the part that the agent scores by itself."""
+    """Scores episodes with the functions of `agent.reward`. `own` names the part that the agent scores by itself."""
 
     def __init__(self, config: AgentConfig, own: str | None = None, local: bool = False) -> None:
-        self._config, self._parts, self._local = config, RewardParts(config), local
+        self._config = config
+        self._parts = RewardParts(config)
+        self._local = local
         self._weights = {name: part.weight for name, part in self._parts.items()} | ({own: 1.0} if own else {})
         self.columns = {name: part.signature.label for part in self._parts.values() for name in part.columns}
         self.takes = {name for part in self._parts.values() for name in part.signature.args}
         self.trainer_state: dict[str, Any] = {"global_step": 0, "max_steps": 0}
         args = {name: value for name, value in config.args.items() if name in self.takes}
-        guest, size = (RewardParts, AgentConfig(reward=config.reward, args=args)), min(os.cpu_count() or 1, 8)
         self._workers = WorkerPool(
-            "agent.reward", guest, config.workers or size, STOP_SECONDS, config, self._parts if local else None
+            "agent.reward",
+            RewardParts,
+            AgentConfig(reward=config.reward, args=args),
+            config,
+            size=config.workers or min(os.cpu_count() or 1, MOST_DEFAULT_WORKERS),
+            grace=STOP_SECONDS,
+            local=self._parts if local else None,
         )
 
     async def start(self) -> None:
@@ -41,6 +49,7 @@ class Rewards:
         await self._workers.close()
 
     async def score_episode(self, task: Task, episode: Episode, seed: int) -> None:
+        """Run the functions that score one episode at a time."""
         arguments = task.row | {
             "task": task.row,
             "prompt": task.prompt,
@@ -87,11 +96,17 @@ class Rewards:
         return scores
 
     def _trl_arguments(self, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
-        columns = task.row | {"prompts": task.prompt} | ({} if task.answer is None else {"answer": task.answer})
+        """The arguments as TRL gives them: a list for each, with an entry for each episode."""
+        columns = task.row | {"prompts": task.prompt}
+        if task.answer is not None:
+            columns["answer"] = task.answer
+        completions: list[str] | list[list[Message]]
+        if isinstance(task.prompt, str):
+            completions = [episode.completion for episode in episodes]
+        else:
+            completions = [_replies(task.prompt, episode) for episode in episodes]
         return {name: [value] * len(episodes) for name, value in columns.items() if name != "prompt"} | {
-            "completions": [
-                e.completion if isinstance(task.prompt, str) else _replies(task.prompt, e) for e in episodes
-            ],
+            "completions": completions,
             "completion_ids": [[token for turn in episode.turns for token in turn.ids] for episode in episodes],
             "trainer_state": self.trainer_state,
         }
@@ -101,9 +116,15 @@ class Rewards:
         arguments = part.signature.select(arguments)
         if self._local:  # so that here too the function cannot change what is stored, or what its siblings get
             arguments = copy.deepcopy(arguments)
-        method = "score_async" if part.is_async else "score"
+
+        async def call(worker: RpcClient[RewardParts]) -> list[Score]:
+            async with asyncio.timeout(self._config.timeout):
+                if part.is_async:
+                    return await worker.call(RewardParts.score_async, part.name, arguments, count)
+                return await worker.call(RewardParts.score, part.name, arguments, count)
+
         try:
-            return await self._workers.call(part.is_async, self._config.timeout, method, part.name, arguments, count)
+            return await self._workers.run(part.is_async, call)
         except TimeoutError:
             return None
         except (WorkerDied, WorkerError) as error:
@@ -117,6 +138,7 @@ class Rewards:
             record(episode, part.name, score, self._weights)
 
     def _total(self, episode: Episode) -> None:
+        """Set the episode's reward and success from its parts, or say why it has none."""
         terms = [weight * episode.parts[name] for name, weight in self._weights.items() if name in episode.parts]
         success = self._config.success
         lost_a_part = episode.truncated and len(terms) < len(self._weights)  # and with it, perhaps, its success
@@ -126,7 +148,7 @@ class Rewards:
         elif not terms:
             episode.drop_reason = "unscored"
         elif not math.isfinite(sum(terms)):
-            episode.drop_reason, episode.error = "reward_error", f"The weighted sum of {terms} is not finite."
+            episode.drop("reward_error", f"The weighted sum of {terms} is not finite.")
         elif success and success not in episode.parts and success not in self._weights and not lost_a_part:
             episode.drop_reason = "reward_error"
             episode.error = f'agent.success = "{success}", but the rewards gave only: {", ".join(episode.parts)}.'
@@ -141,6 +163,10 @@ def _is_open(episode: Episode) -> bool:
 
 
 def _replies(prompt: list[Message], episode: Episode) -> list[Message]:
-    """What follows the prompt, which may have been given a system message."""
-    is_system = [[message["role"] for message in chat[:1]] == ["system"] for chat in (episode.messages, prompt)]
-    return episode.messages[len(prompt) + (is_system == [True, False]) :] or episode.messages[-1:]
+    """The messages that follow the prompt, which may have been given a system message."""
+    got_system_message = _has_system_message(episode.messages) and not _has_system_message(prompt)
+    return episode.messages[len(prompt) + got_system_message :] or episode.messages[-1:]
+
+
+def _has_system_message(chat: list[Message]) -> bool:
+    return bool(chat) and chat[0]["role"] == "system"

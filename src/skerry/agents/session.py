@@ -70,10 +70,6 @@ class Reply:
         """What is wrong with its tool call."""
         return self.sampled.malformed
 
-    @property
-    def said(self) -> SampledReply:  # TEMPORARY
-        return self.sampled
-
 
 class Session:
     """Samples replies for an agent, and records them as the turns of its `episode`.
@@ -215,11 +211,6 @@ class Session:
         if episode.images:
             shown = _shown_images(episode)
             episode.images = {digest: content for digest, content in episode.images.items() if digest in shown}
-
-    adopt = normalise  # TEMPORARY
-    serve = sample_or_empty  # TEMPORARY
-    resume = continue_reply  # TEMPORARY
-    note = note_refusal  # TEMPORARY
 
     @contextlib.contextmanager
     def _noting_refusal(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from skerry.agents.agent import Agent
 from skerry.agents.environments import EnvironmentAgent
 from skerry.agents.own_loop import OwnLoopAgent
 from skerry.agents.rewards import Rewards
+from skerry.agents.single_turn import SingleTurnAgent
 from skerry.agents.tools import ToolAgent
 from skerry.config import AgentConfig
 from skerry.errors import UsageError
@@ -23,29 +24,37 @@ class AgentSetup:
     @one_version()
     def __init__(self, config: AgentConfig, system: str | None, debug: bool, is_scored: bool = True) -> None:
         if debug:  # a breakpoint must not run into a deadline
-            config = config.model_copy(update=dict.fromkeys(("timeout", "tool_timeout"), NEVER))
-        self.config, self.agent = config, Agent(system)
-        for chosen, kind in ((config.tools, ToolAgent), (config.env, EnvironmentAgent), (config.run, OwnLoopAgent)):
-            if chosen:
-                self.agent = kind(config, system, debug)
-        if is_scored and not config.reward and not self.agent.reward_name:
+            config = config.model_copy(update={"timeout": NEVER, "tool_timeout": NEVER})
+        self.config = config
+        self.agent = _make_agent(config, system, debug)
+
+        own_part = self.agent.reward_name
+        if is_scored and not config.reward and not own_part:
             raise UsageError('agent.reward is required: "math", "exact", "file.py:function" or "module:function".')
-        if self.agent.reward_name in config.reward:
-            raise UsageError(
-                f'agent.reward: "{self.agent.reward_name}" names the agent\'s own part. Take another name.'
-            )
-        self.rewards = Rewards(config, self.agent.reward_name, debug)
+        if own_part in config.reward:
+            raise UsageError(f'agent.reward: "{own_part}" names the agent\'s own part. Take another name.')
+        self.rewards = Rewards(config, own_part, debug)
+
         self.columns = self.rewards.columns | self.agent.columns
         if unused := config.args.keys() - self.rewards.takes - self.agent.takes:
             raise UsageError(f'agent.args.{min(unused)}: none of your functions takes "{min(unused)}".')
         self.code_digest = code_digest(_functions(config))
 
     async def start(self, stack: AsyncExitStack) -> None:
+        """Start the worker processes, which end with `stack`."""
         stack.push_async_callback(self.rewards.close)
         await self.rewards.start()
-        if self.agent.workers:
-            stack.push_async_callback(self.agent.workers.close)
-            await self.agent.workers.warm_up(self.agent.is_async)
+        await self.agent.start(stack)
+
+
+def _make_agent(config: AgentConfig, system: str | None, debug: bool) -> Agent[Any]:
+    if config.run:
+        return OwnLoopAgent(config, system, debug)
+    if config.env:
+        return EnvironmentAgent(config, system, debug)
+    if config.tools:
+        return ToolAgent(config, system, debug)
+    return SingleTurnAgent(system)
 
 
 def _functions(config: AgentConfig) -> Iterator[str | Callable[..., Any]]:

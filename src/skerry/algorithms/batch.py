@@ -1,11 +1,10 @@
-"""A step's work before anything is split by size. Its tokens are numbered episode by episode, and turn by turn."""
+"""A step's episodes, with a number for each sampled token."""
 
 import functools
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from torch import Tensor
 
 from skerry.algorithms.estimators import Floats
 from skerry.records import Episode
@@ -13,10 +12,19 @@ from skerry.records import Episode
 
 @dataclass(frozen=True)
 class Batch:
+    """The work of one step, before it is packed into micro-batches.
+
+    Its tokens are the sampled ones. They are numbered episode by episode, and turn by turn.
+    """
+
     episodes: list[Episode]
-    updates: list[range]  # of episodes
-    signal: Floats  # a token's advantage; or its reward, if the estimator goes on from there
-    weights: Floats  # a token's factor in its update's loss
+    updates: list[range]  # the episodes of each optimizer update
+    signal: Floats  # [tokens]: the advantage; or the reward, if the estimator goes on from there
+    weights: Floats  # [tokens]: the token's factor in its update's loss
+
+    @property
+    def token_count(self) -> int:
+        return len(self.weights)
 
     @functools.cached_property
     def spans(self) -> list[slice]:
@@ -24,16 +32,7 @@ class Batch:
         bounds = np.cumsum([0, *(episode.action_tokens for episode in self.episodes)]).tolist()
         return [slice(start, stop) for start, stop in pairwise(bounds)]
 
-
-@dataclass(frozen=True)
-class Terms:
-    """What the loss needs to know of some tokens. An `episode_` entry is a sum over the token's whole episode."""
-
-    advantages: Tensor
-    old_logprobs: Tensor
-    sampler_logprobs: Tensor | None = None  # absent in supervised training
-    reference_logprobs: Tensor | None = None
-    teacher_logprobs: Tensor | None = None
-    episode_tokens: Tensor | None = None
-    episode_log_ratio: Tensor | None = None  # policy - old policy
-    episode_log_correction: Tensor | None = None  # old policy - sampler
+    def sampler_logprobs(self) -> Floats | None:
+        """Each token's log-prob as it was sampled. Written examples have none."""
+        logprobs = [logprob for episode in self.episodes for turn in episode.turns for logprob in turn.logprobs]
+        return np.array(logprobs) if logprobs else None

@@ -1,6 +1,6 @@
-"""Tree attention in one call of torch's FlashAttention, for a GPU.
+"""Attention on a prefix tree by torch's FlashAttention, for a GPU.
 
-The nodes that a sequence adds to the forest are the end of its own path. So with each path's keys gathered, this is
+The nodes that a sequence adds to the tree are the end of its own path. So once each path's keys are gathered, this is
 causal attention over sequences of varying length. The gathered keys are not kept for the backward pass.
 """
 
@@ -12,70 +12,95 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from skerry.attention.dense_block import Scoring
-from skerry.attention.prefix_tree import Ints, PrefixTree
+from skerry import private_apis
+from skerry.attention.interface import Scoring
+from skerry.attention.visibility import Visibility
+from skerry.kernels.common import Ints
 
 MOST_KEYS = 2**18  # in one gather, unless one path is longer
 
 
+class Path(NamedTuple):
+    """One sequence, as the kernel sees it."""
+
+    query_count: int
+    keys: Ints  # nodes
+
+
 class Call(NamedTuple):
+    """One call of the kernel."""
+
     queries: slice
-    reads: Tensor
-    layout: tuple[Tensor, Tensor, int, int]  # where each path's queries and keys start, and the most of each
+    keys: Tensor  # the nodes to gather, path after path
+    layout: private_apis.VarlenLayout
 
 
 def applies(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> bool:
+    """Whether the kernel takes these tensors [tokens, heads, head_dim] on this GPU."""
     if not query.is_cuda or scoring.softcap is not None or query.shape[-1] % 8:
         return False
     query, key, value = (tensor[None].transpose(1, 2) for tensor in (query, key, value))
-    return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
+    mask, dropout, is_causal, enable_gqa = None, 0.0, False, True
+    return can_use_flash_attention(SDPAParams(query, key, value, mask, dropout, is_causal, enable_gqa))
 
 
-def plan(forest: PrefixTree, queries_before: Ints, window: int | None, device: torch.device) -> list[Call]:
-    """`queries_before[i]` counts the queries among the nodes before i."""
-    counts = np.diff(queries_before[forest.offsets]).tolist()
-    paths = [
-        (count, path[-(count + window - 1) :] if window else path)
-        for count, path in zip(counts, forest.paths(), strict=True)
-        if count
-    ]
-    calls, done = [], 0
-    for part in _parts(paths):
-        sizes = np.array([(0, 0), *((count, len(path)) for count, path in part)], np.int32).T
-        starts, count = torch.as_tensor(sizes.cumsum(1, np.int32).copy(), device=device), int(sizes[0].sum())
-        reads = torch.as_tensor(np.concatenate([path for _, path in part]), device=device)
-        # A length of 1 would send the kernel down its path for decoding, which lays its results out otherwise.
-        layout = (starts[0], starts[1], max(2, int(sizes[0].max())), int(sizes[1].max()))
-        calls.append(Call(slice(done, done + count), reads, layout))
-        done += count
+def plan(visibility: Visibility, window: int | None, device: torch.device) -> list[Call]:
+    """The calls that compute all queries, in their order."""
+    calls = []
+    first_query = 0
+    for paths in _within_most_keys(_paths(visibility, window)):
+        query_counts = [path.query_count for path in paths]
+        key_counts = [len(path.keys) for path in paths]
+        layout = private_apis.VarlenLayout(
+            query_starts=torch.as_tensor(np.cumsum([0, *query_counts], dtype=np.int32), device=device),
+            key_starts=torch.as_tensor(np.cumsum([0, *key_counts], dtype=np.int32), device=device),
+            # A length of 1 would send the kernel down its path for decoding, which lays out its results otherwise.
+            most_queries=max(2, *query_counts),
+            most_keys=max(key_counts),
+        )
+        keys = torch.as_tensor(np.concatenate([path.keys for path in paths]), device=device)
+        calls.append(Call(slice(first_query, first_query + sum(query_counts)), keys, layout))
+        first_query += sum(query_counts)
     return calls
 
 
-def _parts(paths: list[tuple[int, Ints]]) -> Iterator[list[tuple[int, Ints]]]:
-    start = keys = 0
-    for index, (_, path) in enumerate(paths):
-        if keys and keys + len(path) > MOST_KEYS:
-            yield paths[start:index]
-            start, keys = index, 0
-        keys += len(path)
-    yield paths[start:]
+def _paths(visibility: Visibility, window: int | None) -> Iterator[Path]:
+    """The sequences that add queries, each with the keys that those can reach."""
+    tree = visibility.tree
+    query_counts = np.diff(visibility.queries_before[tree.offsets]).tolist()
+    for count, nodes in zip(query_counts, tree.paths(), strict=True):
+        if count:
+            yield Path(count, nodes[-(count + window - 1) :] if window else nodes)
+
+
+def _within_most_keys(paths: Iterator[Path]) -> Iterator[list[Path]]:
+    part: list[Path] = []
+    keys = 0
+    for path in paths:
+        if part and keys + len(path.keys) > MOST_KEYS:
+            yield part
+            part = []
+            keys = 0
+        part.append(path)
+        keys += len(path.keys)
+    yield part
 
 
 class FlashAttention(torch.autograd.Function):
-    """Tensors are [tokens, heads, dim]."""
+    """Attention by the calls of `plan`. Tensors are [tokens, heads, head_dim]."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, calls: list[Call]) -> Tensor:
-        ctx.calls, ctx.settings = calls, {"scale": scoring.scale}
-        if scoring.window:
-            ctx.settings |= {"window_size_left": scoring.window - 1, "window_size_right": 0}
-        outputs, ctx.states = [], []
-        for queries, reads, layout in calls:
-            output, logsumexp, *random, _ = torch.ops.aten._flash_attention_forward(
-                query[queries], key[reads], value[reads], *layout, 0.0, True, False, **ctx.settings
+        ctx.calls = calls
+        ctx.scoring = scoring
+        ctx.states = []
+        outputs = []
+        for queries, keys, layout in calls:
+            output, state = private_apis.varlen_flash_attention(
+                query[queries], key[keys], value[keys], layout, scale=scoring.scale, window=scoring.window
             )
             outputs.append(output)
-            ctx.states.append((logsumexp, random))
+            ctx.states.append(state)
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         ctx.save_for_backward(query, key, value, output)
         return output
@@ -83,13 +108,22 @@ class FlashAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output = ctx.saved_tensors
-        grad, grad_query = grad.contiguous(), torch.empty_like(query)
-        totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value)]
-        for (queries, reads, layout), (logsumexp, random) in zip(ctx.calls, ctx.states, strict=True):
-            inputs = (query[queries], key[reads], value[reads])
-            grad_query[queries], *parts = torch.ops.aten._flash_attention_backward(
-                grad[queries], *inputs, output[queries], logsumexp, *layout, 0.0, True, *random, **ctx.settings
+        grad = grad.contiguous()
+        grad_query = torch.empty_like(query)
+        grad_key = torch.zeros_like(key, dtype=torch.float32)
+        grad_value = torch.zeros_like(value, dtype=torch.float32)
+        for (queries, keys, layout), state in zip(ctx.calls, ctx.states, strict=True):
+            grad_query[queries], key_part, value_part = private_apis.varlen_flash_attention_backward(
+                grad[queries],
+                query[queries],
+                key[keys],
+                value[keys],
+                output[queries],
+                state,
+                layout,
+                scale=ctx.scoring.scale,
+                window=ctx.scoring.window,
             )
-            for total, part in zip(totals, parts, strict=True):
-                total.index_add_(0, reads, part.float())
-        return grad_query, *totals, None, None
+            grad_key.index_add_(0, keys, key_part.float())
+            grad_value.index_add_(0, keys, value_part.float())
+        return grad_query, grad_key, grad_value, None, None

@@ -1,7 +1,6 @@
-"""Attention of each sequence's last token on its cached keys. A common prefix is read once for all who share it."""
+"""Decoding attention in plain torch, for any device. It gathers blocks of keys from the cache into padded batches."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,128 +10,125 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from skerry.attention import dense_block
-from skerry.attention.dense_block import Scoring
-from skerry.attention.prefix_tree import PrefixTree
+from skerry.attention.decode_blocks import Block, split_into_blocks
+from skerry.attention.interface import KVCache, Scoring
+from skerry.kernels.common import Ints
 
 CALL_COST = 1024  # a kernel call costs about as much as reading this many keys
 WORTH_SHARING = 2048  # key reads that a shared block must save
 MOST_KEYS = 2**15  # in one gather
+NO_RESULT = -1
 
 
-class Block(NamedTuple):
-    """Positions `start:stop`, read by rows `first:end`. Blocks of one level have no row in common."""
-
-    level: int
-    first: int
-    end: int
-    start: int
-    stop: int
-
-
-class KVCache(NamedTuple):
-    """One layer's cache, as [slots, key heads, dim]."""
-
-    keys: Tensor
-    values: Tensor
-
-
-class Gathered:
+class BlockBatch(NamedTuple):
     """Blocks of one level, padded to one shape. The query heads that share a key head count as more queries."""
 
-    def __init__(self, queries: Tensor, slots: Tensor, mask: Tensor) -> None:
-        self._queries = queries  # [blocks, rows * query heads a key head, key heads], of indices into rows * heads
-        self._slots = slots  # [blocks, keys]
-        self._mask = mask  # [blocks, 1, as `queries` (or 1), keys]
+    queries: Tensor  # [blocks, queries, key_heads], of indices into rows * heads
+    slots: Tensor  # [blocks, keys]
+    mask: Tensor  # [blocks, 1, queries or 1, keys]
 
-    def attend(self, query: Tensor, pool: KVCache, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        """An output and its log-sum-exp for each of `queries`."""
-        query = torch.embedding(query.flatten(0, 1), self._queries)
-        key, value = (
-            torch.embedding(part.flatten(1), self._slots).unflatten(2, part.shape[1:]).transpose(1, 2) for part in pool
-        )
-        output, logsumexp = dense_block.attend(query.transpose(1, 2), key, value, scoring, self._mask)
+    def attend(self, query: Tensor, cache: KVCache, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        """An output [head_dim] and its log-sum-exp for each entry of `queries`."""
+        query = torch.embedding(query.flatten(0, 1), self.queries).transpose(1, 2)
+        key, value = (self._gather(part) for part in cache)
+        output, logsumexp = dense_block.attend(query, key, value, scoring, self.mask)
         return output.transpose(1, 2).flatten(0, 2), logsumexp.transpose(1, 2).flatten()
 
-
-def cut(forest: PrefixTree, pays: Callable[[int, int], bool]) -> tuple[list[Block], list[Block]]:
-    """The shared blocks, depth first, and each row's own. `pays(rows, keys)` says whether to share one."""
-    lengths, shared = [len(path) for path in forest.sequences], []
-    covered, levels = np.zeros_like(lengths), np.ones_like(lengths)
-    for first, end, _, stop in forest.segments():
-        stop = min(stop, lengths[first] - 1)  # every row keeps a block of its own
-        if end - first > 1 and stop > covered[first] and pays(end - first, stop - covered[first]):
-            shared.append(Block(levels[first], first, end, covered[first], stop))
-            covered[first:end] = stop
-            levels[first:end] += 1
-    return shared, [Block(0, row, row + 1, covered[row], length) for row, length in enumerate(lengths)]
+    def _gather(self, cached: Tensor) -> Tensor:
+        """[blocks, key_heads, keys, head_dim]"""
+        return torch.embedding(cached.flatten(1), self.slots).unflatten(2, cached.shape[1:]).transpose(1, 2)
 
 
-class DecodeAttention:
-    """`forest` holds the cache slots of distinct sequences. Row i is the last token of sequence i."""
+class Plan(NamedTuple):
+    batches: list[BlockBatch]
+    sources: Tensor  # [rows * heads, levels]: where a head's result on each level lies among those of the batches
 
-    def __init__(self, forest: PrefixTree) -> None:
-        self._paths = forest.sequences
-        self._lengths = np.array([len(path) for path in self._paths])
-        shared, own = cut(forest, lambda rows, keys: (rows - 1) * keys >= WORTH_SHARING)
+
+class GatheredDecodeAttention:
+    """The `DecodeAttention` of distinct sequences, whose cache slots are `paths`, in tree order."""
+
+    def __init__(self, paths: Sequence[Ints]) -> None:
+        self._paths = paths
+        self._lengths = np.array([len(path) for path in paths])
+        shared, own = split_into_blocks(paths, lambda rows, keys: (rows - 1) * keys >= WORTH_SHARING)
         self._blocks = own + sorted(shared)
-        self._plans: dict[tuple[object, ...], tuple[list[Gathered], Tensor]] = {}
+        self._plans: dict[tuple[object, ...], Plan] = {}  # by the kind of layer
 
-    def __call__(self, query: Tensor, pool: KVCache, scoring: Scoring) -> Tensor:
-        """`query` is [rows, heads, dim]."""
-        (count, heads, _), kind = query.shape, (scoring.window, query.shape, pool.keys.shape)
+    def __call__(self, query: Tensor, cache: KVCache, scoring: Scoring) -> Tensor:
+        rows, heads, _ = query.shape
+        kind = (scoring.window, query.shape, cache.keys.shape)
         if kind not in self._plans:
-            self._plans[kind] = self._plan(scoring.window, heads, pool)
+            self._plans[kind] = self._plan(scoring.window, heads, cache)
         batches, sources = self._plans[kind]
-        parts = [batch.attend(query.float(), pool, scoring) for batch in batches]
-        outputs = parts[0][0] if len(parts) == 1 else torch.cat([output for output, _ in parts])
-        if sources.shape[1] > 1:
-            # The last entry stands for a level on which a row has no block.
-            logsumexps = [*(part for _, part in parts), outputs.new_full((1,), -torch.inf)]
-            weights = torch.cat(logsumexps).take(sources).softmax(-1)
-            outputs = embedding_bag(sources.clamp(min=0), outputs, per_sample_weights=weights, mode="sum")
-        else:
-            outputs = torch.embedding(outputs, sources)
-        return outputs.view(count, heads, -1).to(pool.values.dtype)
 
-    def _plan(self, window: int | None, heads: int, pool: KVCache) -> tuple[list[Gathered], Tensor]:
-        """The batches, and [rows * heads, levels] of where each head's results lie among theirs (-1 for none)."""
-        key_heads = pool.keys.shape[1]
-        group, tensor = heads // key_heads, functools.partial(torch.as_tensor, device=pool.keys.device)
-        folded_heads = np.arange(heads).reshape(key_heads, group).T
-        sources = np.full((len(self._paths) * heads, self._blocks[-1].level + 1), -1)
-        batches, done, left = list[Gathered](), 0, self._blocks
-        if window is not None:
-            left = [b._replace(start=max(b.start, self._lengths[b.first : b.end].min() - window)) for b in left]
-        for blocks in _similar(left):
+        parts, logsumexps = zip(*(batch.attend(query.float(), cache, scoring) for batch in batches), strict=True)
+        outputs = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if sources.shape[1] == 1:
+            merged = torch.embedding(outputs, sources)
+        else:
+            no_result = outputs.new_full((1,), -torch.inf)  # it comes last, where NO_RESULT points
+            weights = torch.cat([*logsumexps, no_result]).take(sources).softmax(-1)
+            merged = embedding_bag(sources.clamp(min=0), outputs, per_sample_weights=weights, mode="sum")
+        return merged.view(rows, heads, -1).to(cache.values.dtype)
+
+    def _plan(self, window: int | None, heads: int, cache: KVCache) -> Plan:
+        key_heads = cache.keys.shape[1]
+        heads_per_key = heads // key_heads
+        folded_heads = np.arange(heads).reshape(key_heads, heads_per_key).T
+        levels = self._blocks[-1].level + 1
+        sources = np.full((len(self._paths) * heads, levels), NO_RESULT)
+
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.as_tensor(array, device=cache.keys.device)
+
+        batches = []
+        results_so_far = 0
+        for blocks in _in_batches(self._blocks_within(window)):
             level, first, end, start, stop = (np.array(column)[:, None] for column in zip(*blocks, strict=True))
-            rows, positions = first + np.arange((end - first).max()), start + np.arange((stop - start).max())
-            real = np.flatnonzero((rows < end).repeat(heads))
-            rows, visible = np.minimum(rows, end - 1), (positions < stop)[:, None]
+
+            rows = first + np.arange((end - first).max())  # [blocks, rows]
+            unpadded = np.flatnonzero((rows < end).repeat(heads))
+            rows = np.minimum(rows, end - 1)
             queries = (rows[..., None, None] * heads + folded_heads).reshape(len(blocks), -1, key_heads)
-            sources[queries.flat[real], level[0, 0]] = done + real
-            done += queries.size
+            sources[queries.flat[unpadded], level[0, 0]] = results_so_far + unpadded
+            results_so_far += queries.size
+
+            positions = start + np.arange((stop - start).max())  # [blocks, keys]
+            visible = (positions < stop)[:, None]
             if window is not None:
-                visible = (visible & (positions[:, None] >= self._lengths[rows, None] - window)).repeat(group, axis=1)
+                is_in_window = positions[:, None] >= self._lengths[rows, None] - window
+                visible = (visible & is_in_window).repeat(heads_per_key, axis=1)
             # Padding repeats a real slot, since an unwritten one could hold NaN.
             positions = np.minimum(positions, stop - 1)
             slots = np.stack([self._paths[block.first][at] for block, at in zip(blocks, positions, strict=True)])
-            batches.append(
-                Gathered(tensor(queries), tensor(slots), dense_block.additive_mask(tensor(visible[:, None])))
-            )
-        return batches, tensor(sources)
+
+            mask = dense_block.additive_mask(tensor(visible[:, None]))
+            batches.append(BlockBatch(tensor(queries), tensor(slots), mask))
+        return Plan(batches, tensor(sources))
+
+    def _blocks_within(self, window: int | None) -> Iterator[Block]:
+        """The blocks, without the keys that have left the window of all their rows."""
+        for block in self._blocks:
+            if window is not None:
+                shortest = self._lengths[block.first : block.end].min()
+                block = block._replace(start=max(block.start, shortest - window))
+            if block.start < block.stop:
+                yield block
 
 
-def _similar(blocks: list[Block]) -> Iterator[list[Block]]:
-    """Batches in which padding costs less than a call."""
-    for _, level in groupby((block for block in blocks if block.start < block.stop), lambda block: block.level):
+def _in_batches(blocks: Iterator[Block]) -> Iterator[list[Block]]:
+    """Batches of blocks that are so alike in length that their padding costs less than a call."""
+    for _, level in groupby(blocks, lambda block: block.level):
         batch: list[Block] = []
         longest = padding = 0
         for block in sorted(level, key=lambda block: block.start - block.stop):
-            padding += longest - (block.stop - block.start)
+            length = block.stop - block.start
+            padding += longest - length
             if batch and (padding > CALL_COST or len(batch) * longest > MOST_KEYS):
                 yield batch
                 batch = []
             if not batch:
-                longest, padding = block.stop - block.start, 0
+                longest = length
+                padding = 0
             batch.append(block)
         yield batch

@@ -3,21 +3,48 @@
 The caller passes `skerry_attention=` to the model's forward, and every layer's queries, keys and values come to it.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from skerry.attention.dense_block import Scoring
+NAME = "skerry"  # as an `attn_implementation`
 
-NAME = "skerry"
-Attention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+
+class Scoring(NamedTuple):
+    """How one layer turns queries and keys into scores."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+
+class Attention(Protocol):
+    """The attention of one forward pass, in training or in the engine. Each layer calls it once, in order."""
+
+    read_rows: Tensor | None  # the tokens whose final hidden states the caller reads, if not all
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """The tensors and the result are [tokens, heads, head_dim]. Keys and values may have fewer heads."""
+
+
+class KVCache(NamedTuple):
+    """One layer's cached keys and values, each [slots, key_heads, head_dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class DecodeAttention(Protocol):
+    """The attention of each sequence's last token on its cached keys, for one forward pass."""
+
+    def __call__(self, query: Tensor, cache: KVCache, scoring: Scoring) -> Tensor:
+        """`query` and the result are [sequences, heads, head_dim]."""
 
 
 def window_of(module: Any) -> int | None:
-    """A layer's sliding window. It comes from the config, because not every model passes it along."""
+    """An attention module's sliding window. It comes from the config, because not every model passes it along."""
     layer_types = getattr(module.config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] != "sliding_attention":
         return None
@@ -31,7 +58,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def run_attention(attention: Attention, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    """The kernels choose their own precision, so autocast ends here."""
+    """Call `attention` outside autocast, since the kernels choose their own precision."""
     if not torch.is_autocast_enabled(query.device.type):
         return attention(query, key, value, scoring)
     dtype = compute_dtype(value)
@@ -41,7 +68,7 @@ def run_attention(attention: Attention, query: Tensor, key: Tensor, value: Tenso
 
 def _forward(
     module: nn.Module,
-    query: Tensor,
+    query: Tensor,  # [1, heads, tokens, head_dim]
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
@@ -49,14 +76,17 @@ def _forward(
     skerry_attention: Attention,
     scaling: float | None = None,
     softcap: float | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor, None]:
+    """The attention function that transformers calls."""
     others["attention_mask"] = attention_mask
-    if extra := [name for name, given in others.items() if torch.is_tensor(given) and name != "position_ids"]:
-        raise NotImplementedError(f"its attention takes {extra[0]}")
-    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, window_of(module), softcap)
+    for name, given in others.items():
+        if torch.is_tensor(given) and name != "position_ids":
+            raise NotImplementedError(f"its attention takes {name}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (tensor.squeeze(0).transpose(0, 1).contiguous() for tensor in (query, key, value))
-    return run_attention(skerry_attention, query, key, value, scoring)[None], None
+    output = run_attention(skerry_attention, query, key, value, Scoring(scale, window_of(module), softcap))
+    return output[None], None
 
 
 AttentionInterface.register(NAME, _forward)

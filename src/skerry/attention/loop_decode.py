@@ -1,57 +1,76 @@
 """Decoding attention by compiled CPU loops, which read the cache where it lies, with no gather and no padding."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
-from skerry.attention import dense_block
-from skerry.attention.dense_block import Scoring
-from skerry.attention.gathered_decode import DecodeAttention, KVCache, cut
-from skerry.attention.prefix_tree import PrefixTree
-from skerry.kernels import availability
+from skerry.attention.decode_blocks import Block, split_into_blocks
+from skerry.attention.gathered_decode import GatheredDecodeAttention
+from skerry.attention.interface import DecodeAttention, KVCache, Scoring
+from skerry.kernels import decode_loops, tree_loops
+from skerry.kernels.common import Ints
 
-SHARED_READ = 14  # a key in the tree's loop costs as much as this many query heads reading it on their own
+SHARED_READ = 14  # a key in the tree's loop costs as much as this many query heads that each read it on their own
 CALL_COST = 256  # in such reads
 
 
-class LoopAttention:
-    """As `DecodeAttention`. Prefixes that many rows share go through the tree's loop, and the rest row by row."""
+class LoopDecodeAttention:
+    """The `DecodeAttention` of distinct sequences, whose cache slots are `paths`, in tree order."""
 
-    def __init__(self, forest: PrefixTree) -> None:
-        self._forest = forest
-        self._plans: dict[tuple[object, ...], Any] = {}
+    def __init__(self, paths: Sequence[Ints]) -> None:
+        self._paths = paths
+        self._plans: dict[tuple[object, ...], DecodeAttention] = {}  # by the kind of layer
 
-    def __call__(self, query: Tensor, pool: KVCache, scoring: Scoring) -> Tensor:
-        kind = (scoring, query.shape, pool.values.shape)
+    def __call__(self, query: Tensor, cache: KVCache, scoring: Scoring) -> Tensor:
+        kind = (scoring, query.shape, cache.values.shape)
         if kind not in self._plans:
-            self._plans[kind] = self._plan(query, pool, scoring)
-        return self._plans[kind](query, pool, scoring)
+            if scoring.softcap is None and query.shape[-1] == cache.values.shape[-1]:
+                self._plans[kind] = _Plan(self._paths, query, cache, scoring.window)
+            else:  # a layer that is unlike what the config says
+                self._plans[kind] = GatheredDecodeAttention(self._paths)
+        return self._plans[kind](query, cache, scoring)
 
-    def _plan(self, query: Tensor, pool: KVCache, scoring: Scoring) -> Any:
-        decode, tree = availability.loops("decode", query), availability.loops("tree", query)
-        if not decode or not dense_block.is_fused(query, pool.values, scoring):
-            return DecodeAttention(self._forest)
-        group, window, paths = query.shape[1] // pool.keys.shape[1], scoring.window, self._forest.sequences
-        shared, own = cut(
-            self._forest, lambda rows, keys: tree.fits(query) and (rows * group - SHARED_READ) * keys >= CALL_COST
+
+class _Plan:
+    """The work of one kind of layer. Prefixes of many rows go through the tree's loop, and the rest row by row."""
+
+    def __init__(self, paths: Sequence[Ints], query: Tensor, cache: KVCache, window: int | None) -> None:
+        heads_per_key = query.shape[1] // cache.keys.shape[1]
+        can_share = tree_loops.fits(query, cache.values)
+
+        def pays(rows: int, keys: int) -> bool:
+            return can_share and (rows * heads_per_key - SHARED_READ) * keys >= CALL_COST
+
+        shared, own = split_into_blocks(paths, pays)
+        self._shared = _layout(paths, shared, window) if shared else None
+
+        reads = [paths[block.first][block.start : block.stop] for block in own]
+        if window:
+            reads = [slots[-window:] for slots in reads]
+        self._own_slots = np.concatenate(reads)
+        self._own_starts = np.cumsum([0, *map(len, reads)])
+
+    def __call__(self, query: Tensor, cache: KVCache, scoring: Scoring) -> Tensor:
+        so_far = None
+        if self._shared is not None:
+            so_far = tree_loops.attend(query, cache.keys, cache.values, scoring.scale, self._shared)
+        return decode_loops.attend(
+            query, cache.keys, cache.values, scoring.scale, self._own_slots, self._own_starts, so_far
         )
-        reads = [paths[b.first][max(b.start, b.stop - (window or b.stop)) : b.stop] for b in own]
-        slots, starts = np.concatenate(reads), np.cumsum([0, *map(len, reads)])
-        if shared:
-            _, first, end, start, stop = np.array(shared).T
-            sizes, positions = stop - start, np.array([b.stop - 1 for b in own])
-            layout = tree.Layout(
-                *(column.repeat(sizes) for column in (first, end, sizes.cumsum())),
-                np.concatenate([paths[b.first][b.start : b.stop] for b in shared]),
-                np.concatenate([np.arange(b.start, b.stop) for b in shared]),
-                positions,
-                window or sys.maxsize,
-            )
 
-        def attend(query: Tensor, pool: KVCache, scoring: Scoring) -> Tensor:
-            so_far = tree.attend(query, *pool, scoring.scale, layout) if shared else None
-            return decode.attend(query, *pool, scoring.scale, slots, starts, so_far)
 
-        return attend
+def _layout(paths: Sequence[Ints], shared: list[Block], window: int | None) -> tree_loops.Layout:
+    """The shared blocks as keys of the tree's loop, whose queries are the rows."""
+    _, first, end, start, stop = np.array(shared).T
+    sizes = stop - start
+    return tree_loops.Layout(
+        first=first.repeat(sizes),
+        end=end.repeat(sizes),
+        after=sizes.cumsum().repeat(sizes),
+        slots=np.concatenate([paths[block.first][block.start : block.stop] for block in shared]),
+        key_positions=np.concatenate([np.arange(block.start, block.stop) for block in shared]),
+        positions=np.array([len(path) - 1 for path in paths]),
+        window=window or sys.maxsize,
+    )

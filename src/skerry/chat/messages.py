@@ -24,11 +24,7 @@ THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")  # where a messag
 
 def opening(task: Task, system: str | None) -> list[Message]:
     """The messages that open an episode: the task's prompt as a chat, with its images and the system prompt."""
-    if isinstance(task.prompt, str):
-        messages = [{"role": "user", "content": task.prompt}]
-    else:
-        messages = task.prompt
-
+    messages = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
     if task.images:
         messages = _with_images(messages, task.images)
     return with_system(messages, system)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Draws:
+    """The positions that have yet to be drawn: those that were given back, and all from `next_position` on."""
+
     next_position: int = 0
     waiting: list[tuple[int, int]] = field(default_factory=list)  # a heap of (position, attempt)
     on_draw: Callable[[], None] = lambda: None
@@ -22,5 +24,6 @@ class Draws:
         return self.next_position - 1, 0
 
     def add(self, positions: Iterable[int], attempt: int = 0) -> None:
+        """Have these positions drawn before any new one."""
         for position in positions:
             heapq.heappush(self.waiting, (position, attempt))

@@ -3,26 +3,27 @@
 from typing import Any
 
 from skerry.config import Config, Source
-from skerry.data.rows import Rows
+from skerry.data.rows import Row, Rows
 from skerry.data.tasks import TaskSet, missing_column, prompt_problem
 from skerry.errors import UsageError
 from skerry.records import Message, Prompt
 
 
 class ExampleSet(TaskSet):
-    """A task's prompt is its whole chat."""
+    """One source's examples, as tasks whose prompt is the whole chat."""
 
-    def __init__(self, source: Source, config: Config, setting: str, cast: int) -> None:
+    def __init__(self, source: Source, config: Config, setting: str, setup: int) -> None:
         self._sft = config.sft
         self.structured = ("tools", config.sft.messages, config.sft.completion or "completion")
-        super().__init__(source, config.data, setting, {}, cast=cast)
+        super().__init__(source, config.data, setting, {}, setup=setup)
 
-    def replies(self, row: dict[str, Any]) -> int:
+    def replies(self, row: Row) -> int:
         """How many of the chat's last messages may be trained."""
         return len(row.get(self._sft.messages) or _as_chat(row[self._completion(row)], "assistant"))
 
     def _read(self, source: Source | int, setting: str) -> Rows:
-        rows, least = super()._read(source, setting), self._sft.min_reward
+        rows = super()._read(source, setting)
+        least = self._sft.min_reward
         if least is None or setting != "data.train":
             return rows
         kept = [index for index, row in rows.scan(everything=True) if _is_at_least(row.get("reward"), least)]
@@ -30,25 +31,27 @@ class ExampleSet(TaskSet):
             raise UsageError(f'sft.min_reward = {least:g}: no row of {setting} has a column "reward" that high.')
         return rows.only(kept)
 
-    def _prompt(self, row: dict[str, Any]) -> list[Message]:
+    def _prompt(self, row: Row) -> list[Message]:
         whole = row.get(self._sft.messages)
         return whole or _as_chat(super()._prompt(row), "user") + _as_chat(row[self._completion(row)], "assistant")
 
-    def _question(self, row: dict[str, Any], prompt: Prompt) -> Any:
+    def _question(self, row: Row, prompt: Prompt) -> Any:
         """The chat up to the first reply that is trained."""
         chat = _as_chat(prompt, "user")
         trained = range(len(chat) - self.replies(row), len(chat))
         first_reply = next(index for index in trained if chat[index]["role"] == "assistant")
         return super()._question(row, chat[:first_reply])
 
-    def _is_chat(self, row: dict[str, Any]) -> bool:
+    def _is_chat(self, row: Row) -> bool:
         return bool(row.get(self._sft.messages)) or super()._is_chat(row)
 
-    def _completion(self, row: dict[str, Any]) -> str:
+    def _completion(self, row: Row) -> str:
+        """The name of the column with the completion."""
         return self._sft.completion or ("completion" if "completion" in row else self._config.answer)
 
-    def _problem(self, row: dict[str, Any]) -> str | None:
-        prompt, column = self._config.prompt, self._sft.messages
+    def _problem(self, row: Row) -> str | None:
+        prompt = self._config.prompt
+        column = self._sft.messages  # the one that holds the replies
         if row.get(column):
             value = row[column]
             if not isinstance(value, list):
@@ -64,7 +67,8 @@ class ExampleSet(TaskSet):
             value = str(row[column]) if isinstance(row[column], int | float) else row[column]
         if problem := prompt_problem(value):
             return f'column "{column}" {problem}.'
-        chat, tools = self._prompt(row), row.get("tools") or []
+        chat = self._prompt(row)
+        tools = row.get("tools") or []
         if not any(message["role"] == "assistant" for message in chat[-self.replies(row) :]):
             return f'column "{column}" has no message with the role "assistant", so nothing would be trained.'
         if chat[0]["role"] == "assistant":

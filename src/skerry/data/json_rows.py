@@ -1,105 +1,104 @@
-"""JSON lines, and JSON files that hold a list."""
+"""JSON lines, and JSON files that hold a list. Rows stay encoded until they are asked for."""
 
 import codecs
-import json
-import re
 from array import array
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from skerry.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, Rows
 from skerry.errors import UsageError
 
+WRAPPER_KEYS = ("data", "rows", "tasks", "examples", "train", "test")  # as in {"data": [...]}
 TOO_LONG = f"a row has at most {MAX_ROW_CHARACTERS:,} characters."
-SPACE, SEPARATOR = re.compile(r"\s*"), re.compile(r"\s*,?\s*")
-# As in {"data": [...]}.
-WRAPPER = re.compile(r'\s*\{\s*"(?:data|rows|tasks|examples|train|test)"\s*:\s*(?=\[\s*\{)')
+NAME_IT_JSON = "A file that is one list must be named .json."
 
 
 def read_lines(path: Path) -> Rows:
-    """It holds the file's bytes, so that the file may be edited while the run goes on."""
-    content = path.read_bytes()
-    starts, stops, numbers = array("q"), array("q"), array("q")
-    start = len(codecs.BOM_UTF8) * content.startswith(codecs.BOM_UTF8)
+    """A file with an object on each line. Its bytes are held, so that it may be edited while the run goes on."""
+    return _from_lines(path.read_bytes(), path.parent, lambda number: f"{path}, line {number}")
+
+
+def read_list(path: Path) -> Rows:
+    """A file that holds a list of objects. JSON lines are often named .json too."""
+    try:
+        document = from_json(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise
+    except ValueError as error:
+        if str(error).startswith("trailing characters"):
+            return read_lines(path)
+        cause = f"over {MAX_NESTING} levels of nesting" if "recursion limit" in str(error) else error
+        raise UsageError(f"{path}: not valid JSON ({cause}).") from None
+
+    lines = bytearray()
+    for number, row in enumerate(_rows_in(document, path), 1):
+        if not isinstance(row, dict):
+            raise UsageError(f"{path}, row {number}: each row must hold one JSON object, not a {type(row).__name__}.")
+        lines += to_json(row) + b"\n"
+    return _from_lines(lines, path.parent, lambda number: f"{path}, row {number}")
+
+
+def _rows_in(document: object, path: Path) -> list[object]:
+    """The list of rows in a file: the document itself, what it wraps, or else the document as the only row."""
+    if isinstance(document, list):
+        return document
+    if isinstance(document, dict) and document:
+        key, value = next(iter(document.items()))
+        if key in WRAPPER_KEYS and isinstance(value, list) and value and isinstance(value[0], dict):
+            if len(document) > 1:
+                raise UsageError(
+                    f"{path}: more follows its list of tasks, after row {len(value)}. Keep only that list."
+                )
+            return value
+    return [document]
+
+
+def _from_lines(content: bytes | bytearray, folder: Path, name_line: Callable[[int], str]) -> Rows:
+    starts = array("q")
+    stops = array("q")
+    line_numbers = array("q")
+    start = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
     for number in range(1, content.count(b"\n") + 2):
-        stop = content.find(b"\n", start) % (len(content) + 1)
-        if content[start : start + 1] == b"{" or content[start:stop].strip():
+        stop = content.find(b"\n", start)
+        if stop < 0:
+            stop = len(content)
+        if content[start : start + 1] == b"{" or content[start:stop].strip():  # the first test spares a copy
             starts.append(start)
             stops.append(stop)
-            numbers.append(number)
+            line_numbers.append(number)
         start = stop + 1
 
     def where(index: int) -> str:
-        return f"{path}, line {numbers[index]}"
+        return name_line(line_numbers[index])
 
     def get(index: int) -> Row:
         try:
-            return _row(content[starts[index] : stops[index]].decode(), "Each line must hold one object.")
+            return _parse_line(content[starts[index] : stops[index]].decode())
         except UnicodeDecodeError:
             raise UsageError(f"{where(index)}: not UTF-8 text. Save the file as UTF-8.") from None
         except ValueError as error:
             raise UsageError(f"{where(index)}: {error}") from None
 
+    # A row that is too long is refused now, wherever it is.
     for index in np.flatnonzero(np.array(stops) - np.array(starts) > MAX_ROW_CHARACTERS):
         get(int(index))
-    return Rows(len(starts), lambda start, stop: list(map(get, range(start, stop))), where, path.parent)
+    return Rows(len(starts), lambda start, stop: list(map(get, range(start, stop))), where, folder)
 
 
-def read_list(path: Path) -> Rows:
-    """A list of objects, or objects one after another."""
-    text, starts, stops = path.read_text(encoding="utf-8-sig"), array("q"), array("q")
-    wrapper, decoder = WRAPPER.match(text), json.JSONDecoder()
-    at = _past(SPACE, text, wrapper.end() if wrapper else 0)
-    is_list = text.startswith("[", at)
-    at = _past(SPACE, text, at + is_list)
-
-    def where(index: int) -> str:
-        return f"{path}, row {index + 1}"
-
-    while not text.startswith("]", at) and (is_list or at < len(text)):
-        try:
-            stop = decoder.raw_decode(text, at)[1]
-        except (ValueError, RecursionError) as error:
-            cause = f"over {MAX_NESTING} levels of nesting" if isinstance(error, RecursionError) else error
-            raise UsageError(f"{where(len(starts))}: not valid JSON ({cause}).") from None
-        if stop - at > MAX_ROW_CHARACTERS:
-            raise UsageError(f"{where(len(starts))}: {TOO_LONG}")
-        starts.append(at)
-        stops.append(stop)
-        at = _past(SEPARATOR, text, stop)
-    if text[at + is_list :].strip() != "}" * bool(wrapper):
-        raise UsageError(f"{path}: more follows its list of tasks, after row {len(starts)}. Keep only that list.")
-
-    def get(index: int) -> Row:
-        try:
-            return _row(text[starts[index] : stops[index]], "")
-        except ValueError as error:
-            raise UsageError(f"{where(index)}: {error}") from None
-
-    return Rows(len(starts), lambda start, stop: list(map(get, range(start, stop))), where, path.parent)
-
-
-def _past(pattern: re.Pattern[str], text: str, at: int) -> int:
-    return match.end() if (match := pattern.match(text, at)) else at
-
-
-def _row(text: str, advice: str) -> Row:
+def _parse_line(text: str) -> Row:
     if len(text) > MAX_ROW_CHARACTERS:
         raise ValueError(TOO_LONG)
-    if advice and text.strip() == "[":
-        raise ValueError("a list begins here. A file that is one list must be named .json.")
+    if text.strip() == "[":
+        raise ValueError(f"a list begins here. {NAME_IT_JSON}")
     try:
-        row: Any = from_json(text)
+        row = from_json(text)
     except ValueError as error:
-        raise ValueError(
-            f"not valid JSON ({str(error).replace('line 1 column', 'column')}). {advice}".strip()
-        ) from None
+        cause = str(error).replace("line 1 column", "column")
+        raise ValueError(f"not valid JSON ({cause}). Each line must hold one object.") from None
     if not isinstance(row, dict):
-        hint = " A file that is one list must be named .json." if advice and isinstance(row, list) else ""
-        raise ValueError(
-            f"each {'line' if advice else 'row'} must hold one JSON object, not a {type(row).__name__}.{hint}"
-        )
+        hint = f" {NAME_IT_JSON}" if isinstance(row, list) else ""
+        raise ValueError(f"each line must hold one JSON object, not a {type(row).__name__}.{hint}")
     return row

@@ -13,6 +13,8 @@ MIX_PERIOD = 1000  # positions over which a mix meets its weights exactly
 
 
 class Tasks(Protocol):
+    """One source's tasks."""
+
     weight: float | None
     fingerprint: str
 
@@ -22,10 +24,15 @@ class Tasks(Protocol):
 
 
 class TaskOrder:
-    """Without weights, an epoch holds every row once. With them, each source goes through epochs of its own."""
+    """The task at each position.
+
+    Without weights, an epoch holds every row once. With them, each source goes through epochs of its own.
+    """
 
     def __init__(self, sets: Sequence[Tasks], seed: int, shuffle: bool) -> None:
-        self._sets, self._seed, self._shuffle = sets, seed, shuffle
+        self._sets = sets
+        self._seed = seed
+        self._shuffle = shuffle
         self._starts = np.cumsum([0, *map(len, sets)])
         self._permutation = functools.lru_cache(maxsize=2 * len(sets))(self._permute)
         self._pattern = _interleave([source.weight for source in sets if source.weight])
@@ -38,8 +45,9 @@ class TaskOrder:
         if len(self._pattern):
             period, offset = divmod(position, len(self._pattern))
             source = int(self._pattern[offset])
-            own = self._pattern == source
-            index = self._pick(source, period * int(own.sum()) + int(own[:offset].sum()), len(self._sets[source]))
+            is_its_turn = self._pattern == source
+            earlier_draws = period * int(is_its_turn.sum()) + int(is_its_turn[:offset].sum())
+            index = self._pick(source, earlier_draws, len(self._sets[source]))
         else:
             joined = self._pick(0, position, self.epoch_size)
             source = int(np.searchsorted(self._starts, joined, side="right")) - 1

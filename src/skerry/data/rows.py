@@ -8,30 +8,36 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic_core import to_json
 
 from skerry.errors import UsageError
 
 MAX_ROW_CHARACTERS = 2**22
 MAX_NESTING = 200  # as in pydantic's JSON parser
-RUNS, RUN_ROWS = 50, 1000  # what is checked of a large source at the start
+# Of a large source, this many runs of rows are checked at the start.
+RUNS = 50
+RUN_ROWS = 1000
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Each caller gets copies of its own."""
+    """A source's rows. Each caller gets copies of its own."""
 
     count: int
-    between: Callable[[int, int], list[Row]]
-    where: Callable[[int], str]
+    between: Callable[[int, int], list[Row]]  # the rows from a start to a stop
+    where: Callable[[int], str]  # a row's place, for messages
     folder: Path = Path()  # that paths in rows are relative to
 
     def get(self, index: int) -> Row:
         return self.between(index, index + 1)[0]
 
-    def only(self, kept: Sequence[int] | Any) -> "Rows":
+    def only(self, kept: Sequence[int] | NDArray[np.int64]) -> "Rows":
+        """The rows with these indices."""
+
         def between(start: int, stop: int) -> list[Row]:
             return [self.get(int(index)) for index in kept[start:stop]]
 
@@ -60,7 +66,7 @@ class Rows:
 
 
 class Fingerprint:
-    """Of what the rows mean, so that it survives another format, encoding mark or line ending."""
+    """A digest of what rows mean, which survives another format, encoding mark or line ending."""
 
     def __init__(self, count: int) -> None:
         self._hash = hashlib.sha256(str(count).encode())
@@ -96,7 +102,7 @@ def from_arrow(table: Any, name: str, folder: Path = Path()) -> Rows:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every record in a column the fields of all the others, as nulls."""
+    """The value without null fields. Arrow gives each record in a column all the others' fields, as nulls."""
     if isinstance(value, list):
         return [without_nulls(item) for item in value]
     if isinstance(value, dict):
@@ -105,7 +111,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def _opened(value: Any) -> Any:
-    """`datasets` stores an image as its bytes or its path."""
+    """A cell of an Arrow table, with its images opened. `datasets` stores one as its bytes or its path."""
     if isinstance(value, list):
         return [_opened(item) for item in value]
     if not isinstance(value, dict):

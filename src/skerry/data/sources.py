@@ -17,8 +17,9 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
 def read(source: Source, setting: str, default_split: str, columns: Collection[str] = ()) -> Rows:
-    """`columns` are those that it is expected to have."""
-    path, split = Path(source.path), source.split or default_split
+    """A source's rows. `columns` are those that it is expected to have."""
+    path = Path(source.path)
+    split = source.split or default_split
     if source.args and not source.path.startswith(GYM):
         raise UsageError(f'{setting}: args are settings for a "{GYM}NAME" source.')
     if source.rows is not None:
@@ -37,7 +38,7 @@ def read(source: Source, setting: str, default_split: str, columns: Collection[s
 
 
 def blank(count: int) -> Rows:
-    """For an agent that makes its own problems from the seed."""
+    """Empty rows, for an agent that makes its own problems from the seed."""
     return Rows(count, lambda start, stop: [{} for _ in range(start, stop)], lambda _: "There is no data.train")
 
 
@@ -142,9 +143,8 @@ def _read_gym(source: Source, setting: str, split: str) -> Rows:
     if name not in factory.DATASETS:
         raise UsageError(f'{setting}: Reasoning Gym has no data set "{name}".{suggestion(name, factory.DATASETS)}')
     # Row i is drawn from seed + i, so the two splits start far apart.
-    recipe = (
-        {"name": name} | ({"size": 2000, "seed": 0} if split == "train" else {"size": 200, "seed": 2**30}) | source.args
-    )
+    defaults = {"size": 2000, "seed": 0} if split == "train" else {"size": 200, "seed": 2**30}
+    recipe = {"name": name} | defaults | source.args
     try:
         entries = list(factory.create_dataset(**recipe))
     except (AssertionError, TypeError, ValueError) as error:

@@ -35,17 +35,22 @@ class TaskSet:
         setting: str,
         needed: Mapping[str, str],
         needs_prompt: bool = True,
-        cast: int = 0,
+        setup: int = 0,
         check: Callable[[Row], str | None] | None = None,
         checks_late: bool = False,
     ) -> None:
         self._check = None if checks_late else check
-        self._config, self._needed, self._needs_prompt, self.cast = config, needed, needs_prompt, cast
+        self.setup = setup  # the index of the agent setup that plays them
+        self._config = config
+        self._needed = needed
+        self._needs_prompt = needs_prompt
         self._template = PromptTemplate(config.template) if config.template else None
         names = [config.answer, config.images or "images", *needed, *(self._template.names if self._template else ())]
         self._columns = Columns(names, (config.prompt, *self.structured), config.rename)
         self._rows = self._read(source, setting)
-        self.weight, self.has_chats, self.has_images = getattr(source, "weight", None), config.system is not None, False
+        self.weight = source.weight if isinstance(source, Source) else None
+        self.has_chats = config.system is not None
+        self.has_images = False
         as_read = Fingerprint(len(self))
         as_saved = Fingerprint(len(self))
         unrenamed = Columns(names, (config.prompt, *self.structured), {})
@@ -66,16 +71,17 @@ class TaskSet:
         return self._rows.count
 
     def task(self, index: int, position: int) -> Task:
+        """The task of a row, at a position in the run. A bad row gives one with a `problem`."""
         try:
             row, prompt = self._checked(index, self._rows.get(index))
         except UsageError as error:
-            return Task(position, {}, "", cast=self.cast, problem=str(error))
+            return Task(position, {}, "", setup=self.setup, problem=str(error))
         if self.has_images and isinstance(prompt, list):
             prompt = copy.deepcopy(prompt)
             for part in _image_parts(prompt):
                 part |= {key: self._located(part[key]) for key in ("image", "path", "url") if key in part}
         images = tuple(map(self._located, self._images(row)))
-        return Task(position, row, prompt, row.get(self._config.answer), images, self.cast)
+        return Task(position, row, prompt, row.get(self._config.answer), images, self.setup)
 
     @property
     def content(self) -> str:
@@ -124,7 +130,7 @@ class TaskSet:
         return messages, [self._located(image) for image in self._images(row)]
 
     def _usable(self, everything: bool) -> Iterator[tuple[int, Row, Prompt]]:
-        """Bad rows are left out here. They are named when they are drawn."""
+        """The rows that can be used. The others are named when they are drawn."""
         for index, saved in self._rows.scan_readable(everything):
             try:
                 row = self._columns.read(saved)
@@ -147,28 +153,27 @@ class TaskSet:
         except (Unreadable, RecursionError) as error:
             raise UsageError(f"{self._rows.where(index)}: {error}") from None
 
-    def _prompt(self, row: dict[str, Any]) -> Prompt:
+    def _prompt(self, row: Row) -> Prompt:
         return self._template.fill(row) if self._template else row.get(self._config.prompt) or ""
 
-    def _is_chat(self, row: dict[str, Any]) -> bool:
+    def _is_chat(self, row: Row) -> bool:
         return isinstance(row.get(self._config.prompt), list)
 
-    def _images(self, row: dict[str, Any]) -> list[Any]:
-        """A column called "image" may as well name a container, so by default its values must look like pictures."""
+    def _images(self, row: Row) -> list[Any]:
+        """The row's images. A column "image" may as well name a container, so its values must look like images."""
         column = self._config.images
         value = row.get(column) if column else row.get("images") or row.get("image")
         images = [image for image in (value if isinstance(value, list) else [value]) if image]
-        return (
-            images
-            if column
-            else [i for i in images if hasattr(i, "getpixel") or (isinstance(i, str) and IMAGE_FILE.search(i))]
-        )
+        return images if column else list(filter(_looks_like_image, images))
 
-    def _located(self, image: Any) -> Any:
-        is_path = isinstance(image, str) and image and not re.match(r"data:|\w+://", image)
-        return str(self._rows.folder / image) if is_path else image
+    def _located(self, image: object) -> object:
+        """An image, with its path made absolute if it is one."""
+        if isinstance(image, str) and image and not re.match(r"data:|\w+://", image):
+            return str(self._rows.folder / image)
+        return image
 
-    def _problem(self, row: dict[str, Any]) -> str | None:
+    def _problem(self, row: Row) -> str | None:
+        """Why the row cannot be used, if there is a reason."""
         prompt, answer = self._config.prompt, self._config.answer
         if self._template:
             if absent := min(self._template.names - row.keys(), default=None):
@@ -191,6 +196,10 @@ class TaskSet:
         return self._check(row) if self._check else None
 
 
+def _looks_like_image(value: object) -> bool:
+    return hasattr(value, "getpixel") or (isinstance(value, str) and bool(IMAGE_FILE.search(value)))
+
+
 def _trimmed(content: Any) -> Any:
     return content.strip() if isinstance(content, str) else content
 
@@ -201,7 +210,8 @@ def _image_parts(prompt: Prompt) -> Iterator[dict[str, Any]]:
     return (part for part in parts if part["type"] in ("image", "image_url"))
 
 
-def missing_column(row: dict[str, Any], column: str, setting: str, taken: str) -> str:
+def missing_column(row: Row, column: str, setting: str, taken: str) -> str:
+    """The message for a column that is not there. It suggests any other but `taken`."""
     others = [name for name in row if name != taken]
     match = nearest(column, others) or (others[0] if len(others) == 1 else None)
     advice = f'Set {setting} = "{match}".' if match else f"Set {setting} to one of them."

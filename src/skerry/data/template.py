@@ -12,10 +12,13 @@ from skerry.errors import UsageError
 
 
 class PromptTemplate:
+    """Makes a prompt of a row. `names` are the columns that it uses."""
+
     def __init__(self, text: str) -> None:
         jinja = SandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_as_text)
         try:
-            self.names, self._template = meta.find_undeclared_variables(jinja.parse(text)), jinja.from_string(text)
+            self.names = meta.find_undeclared_variables(jinja.parse(text))
+            self._template = jinja.from_string(text)
         except jinja2.TemplateError as error:
             raise UsageError(f"data.template is not valid Jinja: {error}.") from None
         if not self.names:

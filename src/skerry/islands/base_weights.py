@@ -1,4 +1,4 @@
-"""An island's copy of the global weights that it last received, and its own weights' change since then."""
+"""An island's copy of the pool's weights as it last received them. What it pushes is its change since then."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,11 +13,11 @@ from skerry.training.distributed.ranks import Ranks, full_tensor, local, placed_
 
 
 def check_same_parameters(weights: Mapping[str, Tensor], snapshot: Path) -> None:
-    """Raises unless the pool whose `snapshot` this is trains just these parameters."""
+    """Raise unless the pool whose `snapshot` this is trains just these parameters."""
     ours = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     theirs = {key.removeprefix("weights/"): shape for key, shape in checked_file.shapes(snapshot).items()}
     if ours != theirs:
-        name = min(ours.items() ^ theirs.items())[0]
+        name, _ = min(ours.items() ^ theirs.items())
         raise UsageError(
             f"The pool trains other parameters: {name:.200} is {theirs.get(name, 'not trained')} there, and "
             f"{ours.get(name, 'not trained')} here. Use the pool's model, vision, [lora] and trainer.freeze_router."
@@ -25,51 +25,56 @@ def check_same_parameters(weights: Mapping[str, Tensor], snapshot: Path) -> None
 
 
 class BaseWeights:
-    """It lies in main memory, and is sharded as the weights are."""
+    """The base weights on one rank, beside the policy. They lie in main memory, and are sharded as the policy is."""
 
     def __init__(self, policy: Policy, ranks: Ranks) -> None:
         self._policy = policy
-        self._weights, self._ranks = dict(sorted(policy.weights())), ranks
-        self._anchor = {name: local(tensor).to("cpu", copy=True) for name, tensor in self._weights.items()}
+        self._ranks = ranks
+        self._weights = dict(sorted(policy.weights()))
+        self._base = {name: local(tensor).to("cpu", copy=True) for name, tensor in self._weights.items()}
 
     def reset(self, snapshot: Path | None) -> str:
-        """Give up the island's own change, after taking `snapshot` as the anchor. Returns the weights' digest."""
+        """Set the policy to the base weights, after reading those from `snapshot` if given. Returns their digest."""
         self._policy.prefilled = None
         if snapshot:
             check_same_parameters(self._weights, snapshot)
         for name, tensor in self._weights.items():
             if snapshot:
-                self._anchor[name].copy_(self._own(checked_file.read(snapshot, f"weights/{name}")))
-            local(tensor).copy_(self._anchor[name])
+                self._base[name].copy_(self._own_rows(checked_file.read(snapshot, f"weights/{name}")))
+            local(tensor).copy_(self._base[name])
         return codec.digest(map(full_tensor, self._weights.values()))
 
     def write_change(self, path: Path) -> None:
+        """Write the policy's difference from the base weights, compressed."""
         changes = {}
         for name, tensor in self._weights.items():
-            change = full_tensor(placed_like(local(tensor) - self._anchor[name].to(local(tensor).device), tensor))
-            if not self._ranks.index:
+            shard = local(tensor)
+            change = full_tensor(placed_like(shard - self._base[name].to(shard.device), tensor))
+            if self._ranks.is_first:
                 changes[name] = codec.encode(change)
-        if not self._ranks.index:
+        if self._ranks.is_first:
             codec.write(path, changes)
 
     def advance(self, merged: Path, own_push: Path | None) -> None:
-        """Move to the next global weights. If they hold `own_push`, what was sent is no longer the island's to keep.
+        """Add a round's change to the base weights and to the policy.
 
-        What is left is its change since that push, plus what compression left out of it.
+        If the round holds `own_push`, that is taken off the policy. The policy then differs from the base by its
+        change since the push, and by what compression left out of the push.
         """
         self._policy.prefilled = None
         for name, tensor in self._weights.items():
             change = codec.read(merged, name)
-            self._add(self._anchor[name], change, 1.0, tensor)
-            self._add(local(tensor), change, 1.0, tensor)
+            self._add(self._base[name], change, 1.0, tensor.shape)
+            self._add(local(tensor), change, 1.0, tensor.shape)
             if own_push:
-                self._add(local(tensor), codec.read(own_push, name), -1.0, tensor)
+                self._add(local(tensor), codec.read(own_push, name), -1.0, tensor.shape)
 
-    def _add(self, part: Tensor, change: codec.Encoded, factor: float, tensor: Tensor) -> None:
-        if self._ranks.count == 1 and part.is_contiguous():
-            codec.add_(part, change, factor)
+    def _add(self, shard: Tensor, change: codec.Encoded, factor: float, whole_shape: torch.Size) -> None:
+        if self._ranks.count == 1 and shard.is_contiguous():
+            codec.add_(shard, change, factor)
         else:
-            part += self._own(codec.add_(torch.zeros(tensor.shape, device=part.device), change, factor))
+            decoded = codec.add_(torch.zeros(whole_shape, device=shard.device), change, factor)
+            shard += self._own_rows(decoded)
 
-    def _own(self, tensor: Tensor) -> Tensor:
+    def _own_rows(self, tensor: Tensor) -> Tensor:
         return tensor[self._ranks.rows(len(tensor))]

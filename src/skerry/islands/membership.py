@@ -1,10 +1,10 @@
-"""One stay of an island in the pool: all that goes on in the background while it trains."""
+"""One session of an island in the pool: all that goes on in the background while the island trains."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import functools
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from skerry.data.draws import Draws
 from skerry.islands import checked_file, wire
@@ -12,126 +12,149 @@ from skerry.islands.link import Link, Rejected
 from skerry.storage.atomic import SameFolder
 from skerry.workers.stop_signal import StopSignal
 
-LAST_ROUND_IS_OVER = 423
-
 
 class DamagedDownload(Rejected):
-    """Joining again fetches the weights anew."""
+    """A file from the syncer fails its checksum. Joining again fetches the weights anew."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(422, f"its {name} is damaged, on the syncer's disk or on this island's.")
+        super().__init__(wire.BAD_PUSH, f"its {name} is damaged, on the syncer's disk or on this island's.")
 
 
 @dataclass(frozen=True)
 class Push:
+    """A change of the island's weights, on its way into the pool's."""
+
     id: str
     path: Path
-    step: int
+    step: int  # the last that it holds
 
 
 class Membership:
-    """`turned` says why it has ended, if the syncer has ended it."""
+    """Sends heartbeats and pushes, leases tasks, and fetches each merged round into `folder`."""
 
     def __init__(
-        self, link: Link, welcome: dict[str, Any], folder: Path, run_folder: SameFolder, stop_signal: StopSignal
+        self, link: Link, welcome: wire.Welcome, folder: Path, run_folder: SameFolder, stop_signal: StopSignal
     ) -> None:
-        self._link, self.status, self._folder, self._stop_signal = link, welcome, folder, stop_signal
-        self._run_folder = run_folder
-        self.session: str = welcome["session"]
-        self.turned: Rejected | None = None
+        self.session = welcome.session
+        self.status: wire.Status = welcome
+        self.rejection: Rejected | None = None  # why the syncer has ended the session, if it has
         self.fetched: dict[int, Path] = {}  # changes that are here but not applied, by round
         self.leased: set[int] = set()  # tasks that no push has named yet
         self.push: Push | None = None  # until its round is applied
-        self._pushes, self._tasks, self._changed = 0, set[asyncio.Task[None]](), asyncio.Event()
-        link.lease = welcome["lease"]
-        self._start(self._beat())
+
+        self._link = link
+        self._folder = folder
+        self._run_folder = run_folder
+        self._stop_signal = stop_signal
+        self._push_count = 0
+        self._changed = asyncio.Condition()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._in_background(self._keep_beating)
 
     @property
     def is_over(self) -> bool:
-        return bool(self.turned or self.status["final_digest"])
+        """Whether the session has been ended, or the pool has finished."""
+        return bool(self.rejection or self.status.final_digest)
 
     async def snapshot(self, round: int) -> Path:
+        """Download a round's whole weights."""
         return await self._download("snapshot", round)
 
     def begin(self, round: int, draws: Draws, reserve: int, on_lease: Callable[[], None]) -> None:
-        """The island has the weights of `round`."""
-        self._start(self._fetch(round))
-        self._start(self._lease(draws, reserve, on_lease))
+        """From now on, fetch the rounds after `round`, and keep `reserve` leased tasks waiting in `draws`."""
+        self._in_background(functools.partial(self._keep_fetching, round))
+        self._in_background(functools.partial(self._keep_leasing, draws, reserve, on_lease))
 
-    def send(self, path: Path, **facts: Any) -> None:
-        self._pushes += 1
-        self.push = Push(f"{self.session}-{self._pushes}", path, facts["step"])
-        self.leased -= {*facts["tasks"], *facts["dropped"]}
+    def send(self, path: Path, round: int, step: int, tasks: list[int], dropped: list[int]) -> None:
+        """Start to push a change. The other arguments are those of `wire.Commit`."""
+        self._push_count += 1
+        number = self._push_count
+        self.push = Push(f"{self.session}-{number}", path, step)
+        self.leased -= {*tasks, *dropped}
 
-        async def work() -> None:
+        async def upload_and_commit() -> None:
             digest = await asyncio.to_thread(wire.file_digest, path)
             await self._link.upload(self.session, path)
-            await self._link.post(f"{self.session}/commit/{self._pushes}", wire.Commit(digest=digest, **facts))
+            commit = wire.Commit(round=round, step=step, tasks=tasks, dropped=dropped, digest=digest)
+            await self._link.commit(self.session, number, commit)
 
-        self._start(work())
+        self._in_background(upload_and_commit)
 
     def push_in(self, round: int) -> Push | None:
         """The outstanding push, if `round` holds it."""
-        is_held = self.push and (self.status["push"], self.status["merged_in"]) == (self.push.id, round)
-        return self.push if is_held else None
+        if self.push and self.status.push == self.push.id and self.status.merged_in == round:
+            return self.push
+        return None
 
     async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._changed.wait()
+        """Wait until news from the syncer makes `condition` true."""
+        async with self._changed:
+            await self._changed.wait_for(condition)
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _beat(self) -> None:
+    async def _keep_beating(self) -> None:
         while True:
-            self.status = await self._link.post(f"{self.session}/beat", wire.Beat(round=self.status["round"]))
-            self._announce()
-            if self.status["final_digest"]:  # no more news will come, so the syncer answers at once
+            self.status = await self._link.beat(self.session, wire.Beat(round=self.status.round))
+            await self._notify()
+            if self.status.final_digest:  # no more news will come, so the syncer answers at once
                 await asyncio.sleep(self._link.lease / 4)
 
-    async def _fetch(self, round: int) -> None:
+    async def _keep_fetching(self, round: int) -> None:
+        def has_later_round() -> bool:
+            return self.status.round > round
+
         while True:
-            while self.status["round"] <= round:
-                await self._changed.wait()
+            await self.until(has_later_round)
             round += 1
             self.fetched[round] = await self._download("change", round)
-            self._announce()
+            await self._notify()
+
+    async def _keep_leasing(self, draws: Draws, reserve: int, on_lease: Callable[[], None]) -> None:
+        was_drawn_from = asyncio.Event()
+        draws.on_draw = was_drawn_from.set
+        seen = 0
+        while True:
+            was_drawn_from.clear()
+            missing = reserve - len(draws.waiting)
+            if missing <= 0:
+                await was_drawn_from.wait()
+                continue
+            leased = await self._link.lease_tasks(self.session, wire.Lease(seen=seen, wanted=seen + missing))
+            seen += len(leased.tasks)
+            self.leased.update(leased.tasks)
+            draws.add(leased.tasks)
+            on_lease()
+            await self._notify()
 
     async def _download(self, kind: str, round: int) -> Path:
         self._run_folder.check()
-        path = await self._link.download(f"{self.session}/{kind}/{round}", self._folder / f"{kind}-{round}.safetensors")
+        path = self._folder / f"{kind}-{round}.safetensors"
+        await self._link.download(self.session, kind, round, path)
         if not await asyncio.to_thread(checked_file.is_sound, path):
             raise DamagedDownload(f"{kind} of round {round}")
         return path
 
-    async def _lease(self, draws: Draws, reserve: int, on_lease: Callable[[], None]) -> None:
-        seen, draws.on_draw = 0, self._announce
-        while True:
-            await self.until(lambda: len(draws.waiting) < reserve)
-            wanted = wire.Lease(seen=seen, wanted=seen + reserve - len(draws.waiting))
-            tasks = (await self._link.post(f"{self.session}/lease", wanted))["tasks"]
-            seen += len(tasks)
-            self.leased.update(tasks)
-            draws.add(tasks)
-            on_lease()
-            self._announce()
+    def _in_background(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Run `work` until the session is closed. A rejection ends the session, and any other error the run."""
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+        async def watched() -> None:
+            try:
+                await work()
+            except Rejected as rejection:
+                if rejection.status != wire.LAST_ROUND_IS_OVER:
+                    self.rejection = self.rejection or rejection
+                    await self._notify()
+            except Exception as error:
+                self._stop_signal.set(error)
+
+        task = asyncio.create_task(watched())
         self._tasks.add(task)
-        task.add_done_callback(self._ended)
+        task.add_done_callback(self._tasks.discard)
 
-    def _ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        error = None if task.cancelled() else task.exception()
-        if isinstance(error, Rejected):
-            self.turned = self.turned or (None if error.status == LAST_ROUND_IS_OVER else error)
-        elif error:
-            self._stop_signal.set(error)
-        self._announce()
-
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+    async def _notify(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()

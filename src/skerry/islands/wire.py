@@ -1,11 +1,9 @@
-"""What an island and the syncer send each other, and how each knows the other."""
+"""The messages that an island and the syncer send each other."""
 
-import datetime
 import hashlib
 import ipaddress
 import os
-import ssl
-import tempfile
+from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
@@ -15,9 +13,15 @@ from skerry.errors import UsageError
 
 PROTOCOL = 2
 FRAGMENT_BYTES = 2**22
-TLS_NAME = "skerry-syncer"
 SHORTEST_TOKEN = 16
 MOST_LEASES = 2**20  # that one island holds
+
+# What the syncer's refusals mean. After the first, an island gives up, and after the others it can join again.
+MISMATCH = HTTPStatus.CONFLICT  # it does not fit the pool
+OUT_OF_POOL = HTTPStatus.GONE  # its lease has expired, or it has fallen too far behind
+TOO_LARGE = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+BAD_PUSH = HTTPStatus.UNPROCESSABLE_ENTITY
+LAST_ROUND_IS_OVER = HTTPStatus.LOCKED
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -26,39 +30,84 @@ class Message(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
+# From an island
+
+
 class Join(Message):
+    """Asks for a session in the pool. The answer is a `Welcome`."""
+
     name: IslandName
     island: Annotated[str, Field(max_length=100)]  # tells apart two runs that have had one name
     groups: PositiveInt  # that a push of its will hold
-    settings: dict[str, Any]
-    data: Annotated[str, Field(max_length=100)]
+    settings: dict[str, Any]  # those that the pool must share
+    data: Annotated[str, Field(max_length=100)]  # a digest of its tasks
 
 
 class Beat(Message):
+    """A heartbeat. The answer is a `Status`, as soon as there is news."""
+
     round: NonNegativeInt  # the latest that it knows of
 
 
 class Lease(Message):
-    """For the tasks numbered from `seen` up to `wanted`, so that asking again gives the same ones."""
+    """Asks for the island's tasks number `seen` up to `wanted`, so that asking again gives the same `Leased`."""
 
     seen: NonNegativeInt
     wanted: NonNegativeInt
 
 
 class Commit(Message):
-    round: NonNegativeInt  # of its anchor
+    """Says that a push has been uploaded, and what it holds."""
+
+    round: NonNegativeInt  # of the weights that its change is relative to
     step: PositiveInt
-    tasks: Annotated[list[int], Field(min_length=1)]
-    dropped: list[int]
+    tasks: Annotated[list[int], Field(min_length=1)]  # that it trained
+    dropped: list[int]  # tasks that it gave up
     digest: Digest  # of the file
 
 
 class Leave(Message):
+    """Ends a session."""
+
     reason: Literal["finished", "stopped", "failed"]
     digest: Digest | None = None  # of its final weights
 
 
+# From the syncer
+
+
+class Status(Message):
+    """Where the pool stands, and this island in it."""
+
+    round: int  # the latest that is merged
+    rounds: int  # until the run ends
+    snapshot: int  # the latest round whose whole weights can be fetched
+    push: str | None  # the island's latest that was accepted
+    merged_in: int | None  # the round that holds that push
+    accepted_step: int  # the island's last step in that push
+    final_digest: str | None  # of the weights, once the last round is merged
+
+
+class Welcome(Status):
+    """The start of a session."""
+
+    session: str
+    lease: float  # the seconds of silence after which a session ends
+    start_digest: str  # of the weights before the first round
+
+
+class Leased(Message):
+    """Tasks that are the island's to train, by their positions."""
+
+    tasks: list[int]
+
+
+class Done(Message):
+    """The answer to a request that needs none."""
+
+
 def token() -> str:
+    """The pool's secret, from the environment."""
     secret = os.getenv("SKERRY_TOKEN", "").strip()
     if len(secret) < SHORTEST_TOKEN or not (secret.isascii() and secret.isprintable()):
         raise UsageError(
@@ -68,37 +117,14 @@ def token() -> str:
     return secret
 
 
-def is_loopback(host: str) -> bool:
+def needs_tls(host: str, setting: bool | None) -> bool:
+    """What `islands.tls` means for this host. Unset, it is on for all but loopback."""
+    if setting is not None:
+        return setting
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        return not ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
-        return host == "localhost"
-
-
-def tls(secret: str, is_server: bool) -> ssl.SSLContext:
-    """Both sides derive the one certificate from the secret, so there is none to hand out or to renew."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives import serialization as forms
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
-    # Slow on purpose: anyone may fetch the certificate, and test guesses against it.
-    seed = hashlib.scrypt(secret.encode(), salt=TLS_NAME.encode(), n=2**15, r=8, p=1, maxmem=2**26, dklen=32)
-    key, name = Ed25519PrivateKey.from_private_bytes(seed), x509.Name.from_rfc4514_string(f"CN={TLS_NAME}")
-    unsigned = (
-        x509.CertificateBuilder().issuer_name(name).subject_name(name).public_key(key.public_key()).serial_number(1)
-    )
-    unsigned = unsigned.not_valid_before(datetime.datetime(2020, 1, 1)).not_valid_after(datetime.datetime(9999, 1, 1))
-    certificate = unsigned.add_extension(x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)]), False).sign(key, None)
-    public = certificate.public_bytes(forms.Encoding.PEM)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    if is_server:
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
-            file.write(public + key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption()))
-            context.load_cert_chain(file.name)
-    else:
-        context.load_verify_locations(cadata=public.decode())
-    return context
+        return host != "localhost"
 
 
 def file_digest(path: os.PathLike[str] | str) -> str:

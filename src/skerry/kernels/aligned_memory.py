@@ -9,21 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LINE = 64  # bytes in a cache line
+from skerry.kernels.common import Array
+
+CACHE_LINE = 64  # bytes
 
 
-def aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-    """As `np.empty`. Off a line's start, loads are slower, and a library may add up in another order."""
-    block: Any = np.empty(math.prod(shape) * dtype.itemsize + LINE, np.uint8)
-    return np.ndarray(shape, dtype, block, -ctypes.addressof(ctypes.c_char.from_buffer(block)) % LINE)
+def aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An empty array that starts at a cache line. Elsewhere, loads are slower, and sums may round otherwise."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))
+    return np.ndarray(shape, dtype, block.data, offset=-address % CACHE_LINE)
 
 
-def aligned_like(values: Any) -> Any:
+def aligned_like(values: Array) -> Array:
     return aligned(values.shape, values.dtype)
 
 
 def recurring(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """As `like.new_empty`, for the engine's tensors, which are freed for the trainer and come back at the same size."""
+    """An empty tensor for the engine, which frees it for the trainer and then needs one of the same size again."""
     if not like.is_cpu:
         return like.new_empty(shape)
     return torch.from_numpy(aligned(shape, np.dtype(f"i{like.itemsize}"))).view(like.dtype)

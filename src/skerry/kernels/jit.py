@@ -3,7 +3,6 @@
 Numba's `prange` would start a second pool that fights with torch's, or change the settings of the first.
 """
 
-import ctypes
 import functools
 import hashlib
 import inspect
@@ -22,22 +21,26 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 from torch import Tensor
 
-from skerry.kernels.availability import PARALLEL
+from skerry import private_apis
+from skerry.kernels.common import Array
 
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-INT32, POINTER = ir.IntType(32), cgutils.voidptr_t
-_PARALLEL = ctypes.cast(PARALLEL or 0, ctypes.c_void_p).value
+INT32 = ir.IntType(32)
+POINTER = cgutils.voidptr_t
+_PARALLEL = private_apis.openmp_parallel_address()
 
-TILE_ROWS, TILE_COLUMNS = 4, 16
+TILE_ROWS = 4
+TILE_COLUMNS = 16
 
+# Decorators for the functions that a kernel calls
 inlined = numba.njit(inline="always")
 helper = numba.njit(fastmath={"reassoc", "contract"}, **OPTIONS)
 
 
 def kernel(body: Callable[..., None]) -> Callable[..., None]:
-    """Makes `run(jobs, *args)`, which calls `body(job, *args)` for each job. It compiles on its first use.
+    """A decorator. It makes `run(jobs, *args)`, which calls `body(job, *args)` for each job, on all threads.
 
-    It takes no tensors: see `array`. Sums may be added up in any order.
+    It compiles on its first use, and takes no tensors: see `as_array`. Sums may be added up in any order.
     """
 
     @intrinsic
@@ -84,13 +87,13 @@ def _work(shared: Any) -> None:
         job = _take(shared)
 
 
-def array(tensor: Tensor) -> Any:
-    """Its values in row order, with bf16 as its bits: see `wide` and `stored`. It needs gradients to be off."""
+def as_array(tensor: Tensor) -> Array:
+    """A tensor's values in row order, with bf16 as its bits: see `to_fp32` and `to_element`. Gradients must be off."""
     return np.ascontiguousarray((tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy())
 
 
-def tensor(values: Any) -> Tensor:
-    """The inverse of `array`. Results are made as arrays, because each call into torch costs several times as much."""
+def as_tensor(values: Array) -> Tensor:
+    """The inverse of `as_array`. Results are made as arrays, because a call into torch costs several times as much."""
     return torch.from_numpy(values).view(torch.bfloat16) if values.dtype == np.uint16 else torch.from_numpy(values)
 
 
@@ -150,7 +153,7 @@ def multiply_tile(_: Any, total: Any, left: Any, right: Any, row: Any, column: A
 
 @numba.njit(fastmath={"contract"}, **OPTIONS)
 def exp(x: Any) -> Any:
-    """Unlike the C library's, it can be vectorised. It stays between e^-87 and e^88, and keeps a NaN."""
+    """e^x in fp32, in a form that can be vectorised. It stays between e^-87 and e^88, and keeps a NaN."""
     f = np.float32
     x = f(-87) if x < f(-87) else x
     x = f(88) if x > f(88) else x
@@ -162,23 +165,23 @@ def exp(x: Any) -> Any:
     return series * np.uint32(rounded.view(np.uint32) << 23).view(np.float32)
 
 
-def wide(element: Any) -> Any:
+def to_fp32(element: Any) -> Any:
     """An array's element as an fp32 number."""
 
 
-def stored(number: Any, array: Any) -> Any:
+def to_element(number: Any, array: Any) -> Any:
     """An fp32 number as an element of `array`."""
 
 
-@overload(wide, jit_options=OPTIONS, strict=False)
-def _wide(element: Any) -> Any:
+@overload(to_fp32, jit_options=OPTIONS, strict=False)
+def _to_fp32(element: Any) -> Any:
     if element == types.uint16:
         return lambda element: np.uint32(np.uint32(element) << 16).view(np.float32)
     return lambda element: element
 
 
-@overload(stored, jit_options=OPTIONS, strict=False)
-def _stored(number: Any, array: Any) -> Any:
+@overload(to_element, jit_options=OPTIONS, strict=False)
+def _to_element(number: Any, array: Any) -> Any:
     def nearest_even(number: Any, array: Any) -> Any:
         bits = np.float32(number).view(np.uint32)
         return np.uint16(np.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16)

@@ -1,4 +1,7 @@
-"""Compiled CPU loops that make one pass over each row, where torch would make several. All arithmetic is fp32."""
+"""The row kernels of torch_rows.py as compiled CPU loops.
+
+Each makes one pass over a row, where torch would make several. All arithmetic is in fp32.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,153 +11,182 @@ import torch
 from torch import Tensor
 
 from skerry.kernels.aligned_memory import aligned_like
-from skerry.kernels.jit import array, exp, inlined, kernel, stored, tensor, wide
+from skerry.kernels.common import Array
+from skerry.kernels.jit import as_array, as_tensor, exp, inlined, kernel, to_element, to_fp32
 
-ROWS = 16  # in a job
+ROWS_PER_JOB = 16
 
 
-def _jobs(rows: Any) -> int:
-    return -(-len(rows) // ROWS)
+def _job_count(rows: Array) -> int:
+    return -(-len(rows) // ROWS_PER_JOB)
 
 
 @inlined
-def _rows(job: int, array: Any) -> range:
-    return range(job * ROWS, min(len(array), (job + 1) * ROWS))
+def _rows_of(job: int, rows: Array) -> range:
+    return range(job * ROWS_PER_JOB, min(len(rows), (job + 1) * ROWS_PER_JOB))
 
 
-def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """RMS norm of an fp32 tensor's last dimension."""
-    return _Norm.apply(x, weight, epsilon) if torch.is_grad_enabled() else _normed(x, weight, epsilon)[0]
+    if torch.is_grad_enabled():
+        return _RmsNorm.apply(x, weight, epsilon)
+    output, _, _ = _rms_norm_forward(x, weight, epsilon)
+    return output
 
 
-def _normed(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Any, Any]:
-    # A copy, because FSDP could no longer free a weight that NumPy has seen.
-    values, factors = array(x), array(weight.clone())
-    output, rows = aligned_like(values), values.reshape(-1, len(factors))
+def _rms_norm_forward(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Array, Array]:
+    """The output, a copy of the weight, and the factor that each row was scaled by."""
+    values = as_array(x)
+    weights = as_array(weight.clone())  # FSDP could no longer free a weight that NumPy has seen
+    output = aligned_like(values)
+    rows = values.reshape(-1, len(weights))
     scales = np.empty(len(rows), np.float32)
-    _norm(_jobs(rows), rows, factors, epsilon, output.reshape(rows.shape), scales)
-    return tensor(output), factors, scales
+    _rms_norm_loop(_job_count(rows), rows, weights, epsilon, output.reshape(rows.shape), scales)
+    return as_tensor(output), weights, scales
 
 
-class _Norm(torch.autograd.Function):
+class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        output, ctx.factors, ctx.scales = _normed(x, weight, epsilon)
+        output, ctx.weights, ctx.scales = _rms_norm_forward(x, weight, epsilon)
         ctx.save_for_backward(x)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (x,), width, trains = ctx.saved_tensors, len(ctx.factors), ctx.needs_input_grad[1]
-        rows, grads = array(x).reshape(-1, width), array(grad).reshape(-1, width)
-        grad_x, by_job = aligned_like(rows), np.zeros((_jobs(rows), width if trains else 0), np.float32)
-        _norm_backward(_jobs(rows), grads, rows, ctx.factors, ctx.scales, grad_x, by_job)
-        return tensor(grad_x.reshape(x.shape)), tensor(by_job.sum(0)) if trains else None, None
+        (x,) = ctx.saved_tensors
+        width = len(ctx.weights)
+        weight_trains = ctx.needs_input_grad[1]
+        rows = as_array(x).reshape(-1, width)
+        grads = as_array(grad).reshape(-1, width)
+
+        jobs = _job_count(rows)
+        grad_x = aligned_like(rows)
+        grad_weight_by_job = np.zeros((jobs, width if weight_trains else 0), np.float32)
+        _rms_norm_backward_loop(jobs, grads, rows, ctx.weights, ctx.scales, grad_x, grad_weight_by_job)
+        grad_weight = as_tensor(grad_weight_by_job.sum(0)) if weight_trains else None
+        return as_tensor(grad_x.reshape(x.shape)), grad_weight, None
 
 
 @kernel
-def _norm(job: int, x: Any, weight: Any, epsilon: float, output: Any, scales: Any) -> None:
-    for row in _rows(job, x):
+def _rms_norm_loop(job: int, x: Array, weight: Array, epsilon: float, output: Array, scales: Array) -> None:
+    for row in _rows_of(job, x):
         squares = np.float32(0)
         for k in range(len(weight)):
             squares += x[row, k] * x[row, k]
-        scale = scales[row] = np.float32(1 / np.sqrt(squares / len(weight) + epsilon))
+        scale = np.float32(1 / np.sqrt(squares / len(weight) + epsilon))
+        scales[row] = scale
         for k in range(len(weight)):
-            output[row, k] = x[row, k] * scale * wide(weight[k])
+            output[row, k] = x[row, k] * scale * to_fp32(weight[k])
 
 
 @kernel
-def _norm_backward(job: int, grad: Any, x: Any, weight: Any, scales: Any, grad_x: Any, by_job: Any) -> None:
-    for row in _rows(job, x):
-        scale, along = scales[row], np.float32(0)
+def _rms_norm_backward_loop(
+    job: int, grad: Array, x: Array, weight: Array, scales: Array, grad_x: Array, grad_weight_by_job: Array
+) -> None:
+    for row in _rows_of(job, x):
+        scale = scales[row]
+        along_x = np.float32(0)  # the part of the gradient that would only change the row's length
         for k in range(len(weight)):
-            along += grad[row, k] * x[row, k] * wide(weight[k])
-        along *= scale * scale / np.float32(len(weight))
+            along_x += grad[row, k] * x[row, k] * to_fp32(weight[k])
+        along_x *= scale * scale / np.float32(len(weight))
         for k in range(len(weight)):
-            grad_x[row, k] = (grad[row, k] * wide(weight[k]) - x[row, k] * along) * scale
-        for k in range(by_job.shape[1]):
-            by_job[job, k] += grad[row, k] * x[row, k] * scale
+            grad_x[row, k] = (grad[row, k] * to_fp32(weight[k]) - x[row, k] * along_x) * scale
+        for k in range(grad_weight_by_job.shape[1]):
+            grad_weight_by_job[job, k] += grad[row, k] * x[row, k] * scale
 
 
-def gated(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`."""
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`, of tensors [tokens, features]."""
     if torch.is_grad_enabled():
-        return _Gated.apply(gate, up)
-    output = aligned_like(gates := array(gate))
-    _gated(_jobs(gates), gates, array(up), output)
-    return tensor(output)
+        return _SwiGlu.apply(gate, up)
+    gates = as_array(gate)
+    output = aligned_like(gates)
+    _swiglu_loop(_job_count(gates), gates, as_array(up), output)
+    return as_tensor(output)
 
 
-class _Gated(torch.autograd.Function):
+class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return gated(gate, up)
+        return swiglu(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = map(array, ctx.saved_tensors)
-        grad_gate, grad_up = aligned_like(gate), aligned_like(up)
-        _gated_backward(_jobs(gate), array(grad), gate, up, grad_gate, grad_up)
-        return tensor(grad_gate), tensor(grad_up)
+        gate, up = map(as_array, ctx.saved_tensors)
+        grad_gate = aligned_like(gate)
+        grad_up = aligned_like(up)
+        _swiglu_backward_loop(_job_count(gate), as_array(grad), gate, up, grad_gate, grad_up)
+        return as_tensor(grad_gate), as_tensor(grad_up)
 
 
 @kernel
-def _gated(job: int, gate: Any, up: Any, output: Any) -> None:
-    for row in _rows(job, gate):
+def _swiglu_loop(job: int, gate: Array, up: Array, output: Array) -> None:
+    for row in _rows_of(job, gate):
         for k in range(gate.shape[1]):
-            x = wide(gate[row, k])
-            output[row, k] = stored(x / (np.float32(1) + exp(-x)) * wide(up[row, k]), output)
+            x = to_fp32(gate[row, k])
+            output[row, k] = to_element(x / (np.float32(1) + exp(-x)) * to_fp32(up[row, k]), output)
 
 
 @kernel
-def _gated_backward(job: int, grad: Any, gate: Any, up: Any, grad_gate: Any, grad_up: Any) -> None:
+def _swiglu_backward_loop(job: int, grad: Array, gate: Array, up: Array, grad_gate: Array, grad_up: Array) -> None:
     one = np.float32(1)
-    for row in _rows(job, gate):
+    for row in _rows_of(job, gate):
         for k in range(gate.shape[1]):
-            x = wide(gate[row, k])
+            x = to_fp32(gate[row, k])
             sigmoid = one / (one + exp(-x))
-            passed = wide(grad[row, k]) * sigmoid
-            grad_gate[row, k] = stored(passed * wide(up[row, k]) * (one + x * (one - sigmoid)), grad_gate)
-            grad_up[row, k] = stored(passed * x, grad_up)
+            passed = to_fp32(grad[row, k]) * sigmoid
+            grad_gate[row, k] = to_element(passed * to_fp32(up[row, k]) * (one + x * (one - sigmoid)), grad_gate)
+            grad_up[row, k] = to_element(passed * x, grad_up)
 
 
 def rotate(cos: Tensor, sin: Tensor, heads: Sequence[Tensor], direction: int) -> list[Tensor]:
-    """Rotary position embedding of each of `heads`. It has no gradient of its own."""
-    angles, results = (array(cos)[0], array(sin)[0], np.float32(direction)), []
-    for x in map(array, heads):
-        _rotate(_jobs(x), x, *angles, output := aligned_like(x))
-        results.append(tensor(output))
+    """See `torch_rows.rotate`."""
+    cosines = as_array(cos)[0]
+    sines = as_array(sin)[0]
+    results = []
+    for x in map(as_array, heads):
+        output = aligned_like(x)
+        _rotate_loop(_job_count(x), x, cosines, sines, np.float32(direction), output)
+        results.append(as_tensor(output))
     return results
 
 
 @kernel
-def _rotate(job: int, x: Any, cos: Any, sin: Any, direction: Any, output: Any) -> None:
+def _rotate_loop(job: int, x: Array, cos: Array, sin: Array, direction: np.float32, output: Array) -> None:
     half = x.shape[2] // 2
-    for row in _rows(job, x):
+    for row in _rows_of(job, x):
         for head in range(x.shape[1]):
             lows, highs = x[row, head, :half], x[row, head, half:]
             new_lows, new_highs = output[row, head, :half], output[row, head, half:]
             for k in range(half):
-                low, high, turn = wide(lows[k]), wide(highs[k]), wide(sin[row, k]) * direction
-                new_lows[k] = stored(low * wide(cos[row, k]) - high * turn, output)
-                new_highs[k] = stored(high * wide(cos[row, k]) + low * turn, output)
+                low, high = to_fp32(lows[k]), to_fp32(highs[k])
+                sine = to_fp32(sin[row, k]) * direction
+                new_lows[k] = to_element(low * to_fp32(cos[row, k]) - high * sine, output)
+                new_highs[k] = to_element(high * to_fp32(cos[row, k]) + low * sine, output)
 
 
-def odds_(logits: Tensor, peak: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With `x = max(logits - peak, floor)`: exp(x) in the place of the logits, its sum, and that of x * exp(x)."""
-    odds, (totals, moments) = array(logits), np.empty((2, len(logits)), np.float32)
-    _odds(_jobs(odds), odds, array(peak), np.float32(floor), totals, moments)
-    return tensor(odds), tensor(totals), tensor(moments)
+def exp_logits_(logits: Tensor, peak: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
+    """See `torch_rows.exp_logits_`."""
+    rows = as_array(logits)
+    totals, moments = np.empty((2, len(logits)), np.float32)
+    _exp_logits_loop(_job_count(rows), rows, as_array(peak), np.float32(floor), totals, moments)
+    return as_tensor(rows), as_tensor(totals), as_tensor(moments)
 
 
 @kernel
-def _odds(job: int, logits: Any, peak: Any, floor: float, totals: Any, moments: Any) -> None:
-    for row in _rows(job, logits):
-        top, total, moment = peak[row], np.float32(0), np.float32(0)
+def _exp_logits_loop(job: int, logits: Array, peak: Array, floor: float, totals: Array, moments: Array) -> None:
+    for row in _rows_of(job, logits):
+        top = peak[row]
+        total = np.float32(0)
+        moment = np.float32(0)
         for k in range(logits.shape[1]):
             x = logits[row, k] - top
             x = floor if x < floor else x
-            odds = logits[row, k] = exp(x)
-            total, moment = total + odds, moment + x * odds
-        totals[row], moments[row] = total, moment
+            exp_x = exp(x)
+            logits[row, k] = exp_x
+            total += exp_x
+            moment += x * exp_x
+        totals[row] = total
+        moments[row] = moment

@@ -10,78 +10,99 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skerry.attention.dense_block import HIDDEN
-from skerry.attention.prefix_tree import Ints
 from skerry.kernels.aligned_memory import aligned_like
+from skerry.kernels.common import MASK_VALUE, Array, Ints
 from skerry.kernels.jit import (
     TILE_COLUMNS,
     TILE_ROWS,
-    array,
+    as_array,
+    as_tensor,
     exp,
     helper,
     inlined,
     kernel,
     multiply_tile,
-    stored,
-    tensor,
-    wide,
+    to_element,
+    to_fp32,
 )
 
-LANES, KEYS = 48, 96  # in a block and a chunk, which so stay in the nearest caches
+# A block and a chunk of these sizes stay in the nearest caches.
+LANES = 48
+KEYS = 96
 LEAST_SCORE = -60  # below the highest. Lower ones change no fp32 sum, and would turn into slow denormal numbers
 
 
 class Layout(NamedTuple):
-    """Key j is seen by queries `first[j]:end[j]`, as long as it is less than `window` positions back."""
+    """The attention mask: key j is seen by the queries `first[j]:end[j]`, if it is under `window` positions back."""
 
     first: Ints
     end: Ints
     after: Ints  # a later key. No query past `end[j]` sees any before that
     slots: Ints  # where each key and value lies
     key_positions: Ints
-    positions: Ints
+    positions: Ints  # of the queries
     window: int
 
 
-def fits(query: Tensor) -> bool:
-    return query.shape[-1] % TILE_COLUMNS == 0
+def fits(query: Tensor, value: Tensor) -> bool:
+    """Whether the loops take heads of these widths."""
+    return query.shape[-1] == value.shape[-1] and query.shape[-1] % TILE_COLUMNS == 0
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, layout: Layout) -> tuple[Any, Any]:
-    """Output and log-sum-exp, as arrays. Tensors are [tokens, heads, dim]. A query that sees no key gets `HIDDEN`."""
-    queries, keys, values = array(query), array(key), array(value)
-    output, logsumexp = aligned_like(queries), np.empty(queries.shape[:2], np.float32)
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, layout: Layout) -> tuple[Array, Array]:
+    """Attention's output and log-sum-exp, of tensors [tokens, heads, head_dim].
+
+    The log-sum-exp of a query that sees no key is `MASK_VALUE`.
+    """
+    queries, keys, values = as_array(query), as_array(key), as_array(value)
+    output = aligned_like(queries)
+    logsumexp = np.empty(queries.shape[:2], np.float32)
     blocks = -(-logsumexp.size // keys.shape[1] // LANES)
     _forward(blocks * keys.shape[1], queries, keys, values, output, logsumexp, np.float32(scale), layout)
     return output, logsumexp
 
 
 class Attention(torch.autograd.Function):
+    """`attend`, with a backward pass."""
+
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, layout: Layout) -> Tensor:
-        output, logsumexp = map(tensor, attend(query, key, value, scale, layout))
+        output, logsumexp = map(as_tensor, attend(query, key, value, scale, layout))
         ctx.save_for_backward(query, key, value, output, logsumexp)
-        ctx.scale, ctx.layout = np.float32(scale), layout
+        ctx.scale = np.float32(scale)
+        ctx.layout = layout
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, *others), threads = map(array, (*ctx.saved_tensors, grad)), torch.get_num_threads()
+        query, key, *others = map(as_array, (*ctx.saved_tensors, grad))
+        threads = torch.get_num_threads()
         # Jobs that share a key head each add up their own part of its gradient.
         parts = threads // math.gcd(threads, key.shape[1])
-        grad_query, by_part = aligned_like(query), torch.zeros(parts, 2, *key.shape)
-        _backward(parts * key.shape[1], query, key, *others, grad_query, array(by_part), ctx.scale, ctx.layout)
-        return tensor(grad_query), *by_part.sum(0), None, None
+        grad_query = aligned_like(query)
+        by_part = torch.zeros(parts, 2, *key.shape)  # the gradients of the keys, and of the values
+        _backward(parts * key.shape[1], query, key, *others, grad_query, as_array(by_part), ctx.scale, ctx.layout)
+        return as_tensor(grad_query), *by_part.sum(0), None, None
 
 
 @kernel
-def _forward(job: int, query: Any, key: Any, value: Any, output: Any, logsumexp: Any, scale: Any, layout: Any) -> None:
-    block, h, dim, group = job // key.shape[1], job % key.shape[1], key.shape[2], query.shape[1] // key.shape[1]
-    (path, places), (_, queries) = _path(block, group, layout), _by_lane(query, block, h, group, scale)
-    rows, room, sums = _zeros(KEYS, dim), _zeros(KEYS, LANES), _zeros(LANES, dim)
-    peak, higher, total = _zeros(1, LANES)[0], _zeros(1, LANES)[0], _zeros(1, LANES)[0]
+def _forward(
+    job: int, query: Array, key: Array, value: Array, output: Array, logsumexp: Array, scale: np.float32, layout: Layout
+) -> None:
+    """One block of lanes of one key head h, by an online softmax."""
+    _, key_heads, dim = key.shape
+    block, h = job // key_heads, job % key_heads
+    group = query.shape[1] // key_heads
+    path, places = _path(block, group, layout)
+    _, queries = _by_lane(query, block, h, group, scale)
+    rows = _zeros(KEYS, dim)  # room for a chunk's keys or values
+    room = _zeros(KEYS, LANES)  # for its scores
+    sums = _zeros(LANES, dim)  # of the weighted values
+    total = _zeros(1, LANES)[0]  # of the weights
+    peak = _zeros(1, LANES)[0]  # the highest score before this chunk
+    higher = _zeros(1, LANES)[0]  # and with it
     for lane in range(LANES):
-        peak[lane] = higher[lane] = HIDDEN
+        peak[lane] = higher[lane] = MASK_VALUE
     for start in range(0, len(path), KEYS):
         chunk, slots = path[start : start + KEYS], places[start : start + KEYS]
         scores = _multiply(room, _gather(key, slots, h, rows), queries)
@@ -91,47 +112,57 @@ def _forward(job: int, query: Any, key: Any, value: Any, output: Any, logsumexp:
                 higher[lane] = scores[j, lane] if scores[j, lane] > higher[lane] else higher[lane]
         for lane in range(LANES):
             if higher[lane] > peak[lane]:
-                fade, peak[lane] = _odds(peak[lane] - higher[lane]), higher[lane]
+                fade = _weight(peak[lane] - higher[lane])
+                peak[lane] = higher[lane]
                 total[lane] *= fade
                 for k in range(dim):
                     sums[lane, k] *= fade
         for j in range(len(scores)):
             for lane in range(LANES):
-                scores[j, lane] = _odds(scores[j, lane] - peak[lane])
+                scores[j, lane] = _weight(scores[j, lane] - peak[lane])
                 total[lane] += scores[j, lane]
         _multiply(sums, scores.T, _gather(value, slots, h, rows), True)
     for lane in range(min(LANES, len(query) * group - block * LANES)):
-        (token, head), odds = _place(block, lane, h, group), max(total[lane], np.float32(1))  # less only with no key
-        logsumexp[token, head], share = peak[lane] + math.log(odds), np.float32(1) / odds
+        token, head = _place(block, lane, h, group)
+        divisor = max(total[lane], np.float32(1))  # the total is less only if the lane sees no key
+        logsumexp[token, head] = peak[lane] + math.log(divisor)
+        share = np.float32(1) / divisor
         for k in range(dim):
-            output[token, head, k] = stored(sums[lane, k] * share, output)
+            output[token, head, k] = to_element(sums[lane, k] * share, output)
 
 
 @kernel
 def _backward(
     job: int,
-    query: Any,
-    key: Any,
-    value: Any,
-    output: Any,
-    logsumexp: Any,
-    grad: Any,
-    grad_query: Any,
-    by_part: Any,
-    scale: Any,
-    layout: Any,
+    query: Array,
+    key: Array,
+    value: Array,
+    output: Array,
+    logsumexp: Array,
+    grad: Array,
+    grad_query: Array,
+    by_part: Array,
+    scale: np.float32,
+    layout: Layout,
 ) -> None:
-    part, h, dim, group = job // key.shape[1], job % key.shape[1], key.shape[2], query.shape[1] // key.shape[1]
-    rows, rooms = _zeros(KEYS, dim), (_zeros(KEYS, LANES), _zeros(KEYS, LANES))
+    """One part of the blocks of one key head h. The weights are computed again from the log-sum-exp."""
+    _, key_heads, dim = key.shape
+    part, h = job // key_heads, job % key_heads
+    group = query.shape[1] // key_heads
+    rows = _zeros(KEYS, dim)
+    rooms = _zeros(KEYS, LANES), _zeros(KEYS, LANES)
     for block in range(part, -(-len(query) * group // LANES), len(by_part)):
-        (path, places), count = _path(block, group, layout), min(LANES, len(query) * group - block * LANES)
+        path, places = _path(block, group, layout)
+        count = min(LANES, len(query) * group - block * LANES)
         queries, queries_across = _by_lane(query, block, h, group, scale)
         grads, grads_across = _by_lane(grad, block, h, group, np.float32(1))
-        sums, offsets = _zeros(LANES, dim), _zeros(2, LANES)
+        sums = _zeros(LANES, dim)
+        offsets = _zeros(2, LANES)  # each lane's log-sum-exp, and its gradient along its output
         for lane in range(count):
-            (token, head), along = _place(block, lane, h, group), np.float32(0)
+            token, head = _place(block, lane, h, group)
+            along = np.float32(0)
             for k in range(dim):
-                along += grads[lane, k] * wide(output[token, head, k])
+                along += grads[lane, k] * to_fp32(output[token, head, k])
             offsets[0, lane], offsets[1, lane] = logsumexp[token, head], along
         for start in range(0, len(path), KEYS):
             chunk, slots = path[start : start + KEYS], places[start : start + KEYS]
@@ -141,7 +172,7 @@ def _backward(
             _hide(weights, chunk, block, group, layout)
             for j in range(len(keys)):
                 for lane in range(LANES):
-                    weights[j, lane] = _odds(weights[j, lane] - offsets[0, lane])
+                    weights[j, lane] = _weight(weights[j, lane] - offsets[0, lane])
                     slopes[j, lane] = (slopes[j, lane] - offsets[1, lane]) * weights[j, lane]
             _multiply(sums, slopes.T, keys, True)
             _scatter(_multiply(rows, slopes, queries), slots, h, by_part[part, 0])
@@ -149,15 +180,17 @@ def _backward(
         for lane in range(count):
             token, head = _place(block, lane, h, group)
             for k in range(dim):
-                grad_query[token, head, k] = stored(sums[lane, k] * scale, grad_query)
+                grad_query[token, head, k] = to_element(sums[lane, k] * scale, grad_query)
 
 
 @helper
-def _path(block: int, group: int, layout: Any) -> Any:
+def _path(block: int, group: int, layout: Layout) -> tuple[Ints, Ints]:
     """The keys that any of the block's lanes sees, and their slots."""
     first, end, after, slots, key_positions, positions, window = layout
     top, bottom = block * LANES // group, min(len(positions), -(-(block + 1) * LANES // group))
-    lowest, found, size, j = positions[top], np.empty((2, len(first)), np.int64), 0, 0
+    found = np.empty((2, len(first)), np.int64)
+    size = j = 0
+    lowest = positions[top]
     for token in range(top, bottom):
         lowest = min(lowest, positions[token])
     while j < len(first) and first[j] < bottom:
@@ -174,13 +207,13 @@ def _place(block: int, lane: int, h: int, group: int) -> tuple[int, int]:
 
 
 @helper
-def _by_lane(source: Any, block: int, h: int, group: int, scale: Any) -> Any:
+def _by_lane(source: Array, block: int, h: int, group: int, scale: np.float32) -> tuple[Array, Array]:
     """[lanes, dim] and its transpose. Lanes past the last token are zero."""
     rows, across = _zeros(LANES, source.shape[2]), _zeros(source.shape[2], LANES)
     for lane in range(min(LANES, len(source) * group - block * LANES)):
         token, head = _place(block, lane, h, group)
         for k in range(source.shape[2]):
-            rows[lane, k] = wide(source[token, head, k]) * scale
+            rows[lane, k] = to_fp32(source[token, head, k]) * scale
     for k in range(source.shape[2]):
         for lane in range(LANES):
             across[k, lane] = rows[lane, k]
@@ -188,18 +221,19 @@ def _by_lane(source: Any, block: int, h: int, group: int, scale: Any) -> Any:
 
 
 @helper
-def _gather(source: Any, slots: Any, h: int, rows: Any) -> Any:
+def _gather(source: Array, slots: Array, h: int, rows: Array) -> Array:
     """These rows of one head, with the last repeated to fill a tile."""
     size = len(slots) + -len(slots) % TILE_ROWS
     for j in range(size):
         slot = slots[min(j, len(slots) - 1)]
         for k in range(source.shape[2]):
-            rows[j, k] = wide(source[slot, h, k])
+            rows[j, k] = to_fp32(source[slot, h, k])
     return rows[:size]
 
 
 @helper
-def _hide(scores: Any, chunk: Any, block: int, group: int, layout: Any) -> None:
+def _hide(scores: Array, chunk: Array, block: int, group: int, layout: Layout) -> None:
+    """Mask the scores of the keys that a lane does not see."""
     first, end, _, _, key_positions, positions, window = layout
     highest = 0
     for token in range(block * LANES // group, min(len(positions), -(-(block + 1) * LANES // group))):
@@ -211,15 +245,16 @@ def _hide(scores: Any, chunk: Any, block: int, group: int, layout: Any) -> None:
         if start > 0 or stop < LANES:
             for lane in range(LANES):
                 is_seen = (start <= np.int32(lane)) & (np.int32(lane) < stop)
-                scores[j, lane] = scores[j, lane] if is_seen else np.float32(HIDDEN)
+                scores[j, lane] = scores[j, lane] if is_seen else np.float32(MASK_VALUE)
         if highest - key_positions[node] >= window:
             for lane in range(max(0, int(start)), min(LANES, int(stop))):
                 if positions[(block * LANES + lane) // group] - key_positions[node] >= window:
-                    scores[j, lane] = HIDDEN
+                    scores[j, lane] = MASK_VALUE
 
 
 @helper
-def _scatter(rows: Any, slots: Any, h: int, totals: Any) -> None:
+def _scatter(rows: Array, slots: Array, h: int, totals: Array) -> None:
+    """Add rows to one head of `totals`, at these slots."""
     for j in range(len(slots)):
         slot = slots[j]
         for k in range(rows.shape[1]):
@@ -227,7 +262,8 @@ def _scatter(rows: Any, slots: Any, h: int, totals: Any) -> None:
 
 
 @helper
-def _multiply(total: Any, left: Any, right: Any, adds: bool = False) -> Any:
+def _multiply(total: Array, left: Array, right: Array, adds: bool = False) -> Array:
+    """Write `left @ right` into the first rows of `total`, or add it to them."""
     for column in range(0, right.shape[1], TILE_COLUMNS):
         for row in range(0, len(left), TILE_ROWS):
             multiply_tile(total, left, right, row, column, adds)
@@ -235,11 +271,11 @@ def _multiply(total: Any, left: Any, right: Any, adds: bool = False) -> Any:
 
 
 @helper
-def _zeros(rows: int, columns: int) -> Any:
+def _zeros(rows: int, columns: int) -> Array:
     return np.zeros((rows, columns), np.float32)
 
 
 @helper
-def _odds(score: Any) -> Any:
-    odds = exp(score)
-    return np.float32(0) if score < np.float32(LEAST_SCORE) else odds
+def _weight(score: np.float32) -> np.float32:
+    weight = exp(score)
+    return np.float32(0) if score < np.float32(LEAST_SCORE) else weight

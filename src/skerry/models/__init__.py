@@ -1,1 +1,1 @@
-"""Loading, attention over shared prefixes and the log-prob head: shared by engine and trainer."""
+"""The models: how they are built, and the forward passes that training and the embedded engine run."""

@@ -1,51 +1,56 @@
-"""Projections for decoding: without gradients, from weights that are laid out for a few rows at a time."""
+"""Projections for decoding: without gradients, and from weights that are laid out for a few rows at a time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from skerry.kernels import availability
+from skerry import private_apis
 from skerry.kernels.aligned_memory import recurring
+from skerry.kernels.choice import Kernels
+from skerry.kernels.common import Array
 from skerry.models import lora
 from skerry.models.projections import Prepare, Projection
 
-Piece = tuple[Any, Tensor | None]  # some rows of the weights, and their bias
 STREAMED_ROWS = 192  # with more, reading the weights takes little of a product's time
 
 
-def frozen(linears: Sequence[nn.Linear], piece_rows: int | None = None) -> "FusedProjection":
-    """The fastest kind for the device and type of these weights."""
-    weight = linears[0].weight
-    is_fp32, has_onednn = weight.dtype == torch.float32, weight.is_cpu and torch.backends.mkldnn.is_available()
-    if (
-        is_fp32
-        and torch.backends.cpu.get_cpu_capability() == "AVX2"
-        and (loops := availability.loops("decode", weight))
-    ):
-        return StreamedProjection(linears, loops)
-    can_pack = has_onednn and (is_fp32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if not is_fp32 and any(hasattr(linear, "lora_A") for linear in linears):
-        return PackedAdaptedProjection(linears) if can_pack else AdaptedProjection(linears)
-    return PackedProjection(linears, piece_rows) if can_pack else FusedProjection(linears)
+class Matrix(NamedTuple):
+    """Some output features of the layers."""
+
+    weight: Tensor  # [out_features, in_features]
+    bias: Tensor | None
+
+
+def frozen_projection(
+    linears: Sequence[nn.Linear], kernels: Kernels, piece_rows: int | None = None
+) -> "FusedProjection":
+    """The kind of projection for these kernels. A packed one is held in pieces of `piece_rows` output features."""
+    if kernels.decode_matmul == "loops":
+        return StreamedProjection(linears)
+    is_packed = kernels.decode_matmul == "onednn"
+    if linears[0].weight.dtype != torch.float32 and any(map(private_apis.has_lora, linears)):
+        return PackedAdaptedProjection(linears) if is_packed else AdaptedProjection(linears)
+    return PackedProjection(linears, piece_rows) if is_packed else FusedProjection(linears)
 
 
 class FusedProjection(Projection):
-    """One matrix product for all the layers."""
+    """One matrix product for all the layers. Its matrix is made at the first call."""
 
     def __init__(self, linears: Sequence[nn.Linear]) -> None:
         super().__init__(linears)
-        self._widths, self._dtype = [linear.out_features for linear in linears], linears[0].weight.dtype
-        self._pieces: list[Piece] = []
+        self._widths = [linear.out_features for linear in linears]
+        self._dtype = linears[0].weight.dtype
+        self._matrices: list[Matrix] = []
 
-    def forget(self) -> None:
+    def free(self) -> None:
         """Free what was derived from the parameters. It must be called when they change."""
-        self._pieces = []
+        self._matrices = []
 
     def linear(self, x: Tensor) -> Tensor:
         """The layers' outputs, side by side."""
-        self._pieces = self._pieces or self._lay_out()
+        self._matrices = self._matrices or self._lay_out()
         parts = self._products(x.to(self._dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
@@ -53,29 +58,32 @@ class FusedProjection(Projection):
         return self.linear(prepare(*inputs)).split_with_sizes(self._widths, -1)
 
     def _products(self, x: Tensor) -> list[Tensor]:
-        return [nn.functional.linear(x, *piece) for piece in self._pieces]
+        return [nn.functional.linear(x, weight, bias) for weight, bias in self._matrices]
 
-    def _lay_out(self) -> list[Piece]:
-        weight, bias = self._fused(weights := self._merged())
-        for parameter, view in zip(weights, weight.split(self._widths), strict=True):
-            parameter.data = view  # so that a GPU does not hold the matrix twice
-        return [(weight, bias)]
+    def _lay_out(self) -> list[Matrix]:
+        weights = self._merged_weights()
+        matrix = self._stack(weights)
+        for weight, view in zip(weights, matrix.weight.split(self._widths), strict=True):
+            weight.data = view  # so that a GPU does not hold the matrix twice
+        return [matrix]
 
-    def _fused(self, weights: list[Tensor]) -> Piece:
-        weight, shape = weights[0], (sum(self._widths), weights[0].shape[1])
+    def _stack(self, weights: list[Tensor]) -> Matrix:
+        """One matrix of the layers' weights, with their biases."""
+        weight = weights[0]
         if len(weights) > 1:
-            weight = torch.cat(weights, out=recurring(weight, shape))
-        return weight, None if self.linears[0].bias is None else torch.cat([linear.bias for linear in self.linears])
+            weight = torch.cat(weights, out=recurring(weight, (sum(self._widths), weight.shape[1])))
+        has_bias = self.linears[0].bias is not None
+        return Matrix(weight, torch.cat([linear.bias for linear in self.linears]) if has_bias else None)
 
-    def _merged(self) -> list[Tensor]:
-        """With its adapter added in, a layer decodes as fast as without one. Only fp32 can hold that sum."""
+    def _merged_weights(self) -> list[Tensor]:
+        """Each layer's weight with its adapter added in, which decodes as fast as without. Only fp32 holds that sum."""
         weights: list[Tensor] = []
         for linear in self.linears:
+            weight: Tensor = linear.weight
             down, up = lora.factors(linear)
-            weights.append(linear.weight)
             if down is not None and up is not None:
-                base = linear.weight
-                weights[-1] = torch.addmm(base, up, down, out=recurring(base, base.shape))
+                weight = torch.addmm(weight, up, down, out=recurring(weight, weight.shape))
+            weights.append(weight)
         return weights
 
 
@@ -87,70 +95,83 @@ class PackedProjection(FusedProjection):
         self._piece_rows = piece_rows or sum(self._widths)
 
     def _products(self, x: Tensor) -> list[Tensor]:
-        return [torch.ops.mkldnn._linear_pointwise(x, *piece, "none", [], "") for piece in self._pieces]
+        return [private_apis.packed_linear(x, weight, bias) for weight, bias in self._matrices]
 
-    def _lay_out(self) -> list[Piece]:
-        weight, bias = self._fused(self._merged())
-        pieces = (slice(start, start + self._piece_rows) for start in range(0, len(weight), self._piece_rows))
-        return [(_packed(weight[at].to(self._dtype)), None if bias is None else bias[at]) for at in pieces]
+    def _lay_out(self) -> list[Matrix]:
+        weight, bias = self._stack(self._merged_weights())
+        matrices = []
+        for start in range(0, len(weight), self._piece_rows):
+            rows = slice(start, start + self._piece_rows)
+            packed = private_apis.pack_linear_weight(weight[rows].to(self._dtype))
+            matrices.append(Matrix(packed, None if bias is None else bias[rows]))
+        return matrices
 
 
 class AdaptedProjection(FusedProjection):
     """Layers in bf16, with their adapters kept apart: see `lora.add_base_`. The base is read where it lies."""
 
     def _products(self, x: Tensor) -> list[Tensor]:
-        (down, _), (up, _), *bases = self._pieces
-        return [self._add_bases(nn.functional.linear(nn.functional.linear(x, down), up), x, bases)]
+        down, up, *bases = self._matrices
+        change = nn.functional.linear(nn.functional.linear(x, down.weight), up.weight)
+        return [self._add_bases(change, x, bases)]
 
-    def _add_bases(self, change: Tensor, x: Tensor, bases: list[Piece]) -> Tensor:
+    def _add_bases(self, change: Tensor, x: Tensor, bases: list[Matrix]) -> Tensor:
         for columns, base in zip(change.split_with_sizes(self._widths, -1), bases, strict=True):
-            lora.add_base_(columns, x, *base)
+            lora.add_base_(columns, x, base.weight, base.bias)
         return change
 
-    def _lay_out(self) -> list[Piece]:
+    def _lay_out(self) -> list[Matrix]:
         """All the layers' adapters as one pair of factors, and then the base."""
-        downs, ups = [], []
+        downs = []
+        ups = []
         for linear in self.linears:
             down, up = lora.factors(linear)
             downs.append(linear.weight[:0] if down is None else down)
             ups.append(linear.weight[:, :0] if up is None else up)
         factors = [torch.cat(downs), torch.block_diag(*ups)]
-        return [*((factor.to(self._dtype), None) for factor in factors), *self._bases()]
+        return [*(Matrix(factor.to(self._dtype), None) for factor in factors), *self._bases()]
 
-    def _bases(self) -> list[Piece]:
-        return [(linear.weight, linear.bias) for linear in self.linears]
+    def _bases(self) -> list[Matrix]:
+        return [Matrix(linear.weight, linear.bias) for linear in self.linears]
 
 
 class PackedAdaptedProjection(AdaptedProjection):
-    """The same, with the base as in `PackedProjection`. oneDNN adds the change to its fp32 sums too."""
+    """An `AdaptedProjection` whose base is packed for oneDNN, which also adds the change to its fp32 sums."""
 
-    def _add_bases(self, change: Tensor, x: Tensor, bases: list[Piece]) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.binary(x, change, *bases[0], "add")
+    def _add_bases(self, change: Tensor, x: Tensor, bases: list[Matrix]) -> Tensor:
+        (base,) = bases
+        return private_apis.packed_linear_add(x, base.weight, base.bias, change)
 
-    def _bases(self) -> list[Piece]:
-        weight, bias = self._fused([linear.weight for linear in self.linears])
-        return [(_packed(weight), bias)]
+    def _bases(self) -> list[Matrix]:
+        weight, bias = self._stack([linear.weight for linear in self.linears])
+        return [Matrix(private_apis.pack_linear_weight(weight), bias)]
 
 
 class StreamedProjection(FusedProjection):
     """Each layer is read where it lies, by a loop for AVX2. That takes two thirds of oneDNN's time, and no copy."""
 
-    def __init__(self, linears: Sequence[nn.Linear], loops: Any) -> None:
+    def __init__(self, linears: Sequence[nn.Linear]) -> None:
+        from skerry.kernels import decode_loops
+
         super().__init__(linears)
-        self._loops = loops
+        self._stream = decode_loops.linears
+        self._arrays: list[tuple[Array, Tensor | None]] = []  # the matrices, as the loop takes them
+
+    def free(self) -> None:
+        super().free()
+        self._arrays = []
 
     def __call__(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
-        self._pieces = self._pieces or self._lay_out()
+        self._matrices = self._matrices or self._lay_out()
         return self._products(prepare(*inputs))
 
     def _products(self, x: Tensor) -> list[Tensor]:
         if x.numel() <= STREAMED_ROWS * x.shape[-1]:
-            return self._loops.linears(x, self._pieces)
-        return [nn.functional.linear(x, torch.from_numpy(weight), bias) for weight, bias in self._pieces]
+            return self._stream(x, self._arrays)
+        return super()._products(x)
 
-    def _lay_out(self) -> list[Piece]:
-        return [(weight.numpy(), linear.bias) for weight, linear in zip(self._merged(), self.linears, strict=True)]
-
-
-def _packed(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+    def _lay_out(self) -> list[Matrix]:
+        weights = self._merged_weights()
+        matrices = [Matrix(weight, linear.bias) for weight, linear in zip(weights, self.linears, strict=True)]
+        self._arrays = [(weight.numpy(), bias) for weight, bias in matrices]
+        return matrices

@@ -1,35 +1,82 @@
 """LoRA adapters, through peft. It is imported only when needed, since that takes seconds."""
 
 import copy
-import dataclasses
 import functools
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from transformers import Conv1D, PreTrainedModel
 
+from skerry import private_apis
 from skerry.attention.interface import compute_dtype
 from skerry.config import LoraConfig
 from skerry.errors import UsageError, first_line, suggestion
-from skerry.models.loading import ModelSpec, load_model
+from skerry.models.loading import ModelSpec
 from skerry.models.routers import routers
 
-NAME = "default"  # peft's name for a model's only adapter
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+ADAPTER_NAME = "default"  # peft's name for a model's only adapter
 
 
-def attach(model: Any, spec: ModelSpec) -> Any:
-    """Add the adapter to `model` in place and freeze all else. Returns peft's handle on it."""
-    handle = _wrap(model, spec)
+def attach(model: PreTrainedModel, spec: ModelSpec) -> "PeftModel":
+    """Add the adapter to `model` in place, and freeze all else. Returns peft's wrapper of the model."""
+    assert spec.lora is not None
+    if spec.lora.adapter is None:
+        adapter = _new_adapter(model, spec.lora, spec.seed)
+    else:
+        adapter = _load_adapter(model, spec.lora.adapter)
+
     for layer in model.modules():
-        if hasattr(layer, "lora_A"):
-            layer.forward = functools.partial(_forward, layer)
-    return handle
+        if private_apis.has_lora(layer):
+            layer.forward = functools.partial(_adapted_forward, layer)
+    return adapter.eval()
 
 
-def add_base_(change: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Add a linear layer's output to the `change` that its adapter makes, in place. Both are [tokens, features].
+def attach_copy(model: PreTrainedModel, adapter: "PeftModel") -> None:
+    """Add a copy of another model's adapter to `model`, in place."""
+    import peft
+
+    with warnings.catch_warnings(action="ignore"):
+        wrapper = peft.get_peft_model(model, copy.deepcopy(adapter.peft_config[ADAPTER_NAME]))
+    state = peft.get_peft_model_state_dict(adapter, save_embedding_layers=False)
+    peft.set_peft_model_state_dict(wrapper, state)
+
+
+def factors(linear: nn.Module) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """A layer's adapter as down [rank, in_features] and up [out_features, rank]. It adds `up @ down` to the weight."""
+    if not private_apis.has_lora(linear):
+        return None, None
+    weights = private_apis.lora_weights(linear, ADAPTER_NAME)
+    return weights.down, weights.up * weights.scaling
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether an adapted layer's weight is [in_features, out_features], as in GPT-2."""
+    return private_apis.lora_weights(layer, ADAPTER_NAME).is_base_transposed
+
+
+def is_factor(parameter_name: str) -> bool:
+    """Whether a parameter belongs to an adapter."""
+    return ".lora_" in parameter_name
+
+
+def name_without_adapter(parameter_name: str) -> str:
+    """The name that a parameter of the base model had before an adapter wrapped its layer."""
+    return parameter_name.replace(".base_layer", "")
+
+
+def add_base_(
+    change: Tensor,  # [tokens, out_features]
+    x: Tensor,  # [tokens, in_features]
+    weight: Tensor,  # [out_features, in_features]
+    bias: Tensor | None,
+) -> Tensor:
+    """Add a linear layer's output to the `change` that its adapter makes, in place.
 
     A young adapter's change is smaller than a step of bf16, so adding it to rounded weights or to a rounded output
     erases it. In this order it enters the product's fp32 sum, before anything is rounded.
@@ -38,45 +85,8 @@ def add_base_(change: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) ->
     return change if bias is None else change.add_(bias)
 
 
-def _forward(layer: Any, x: Tensor) -> Tensor:
-    """An adapted layer's forward. peft's own adds the change to the rounded output: see `add_base_`."""
-    down, up = factors(layer)
-    assert down is not None
-    assert up is not None
-    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
-    change = nn.functional.linear(nn.functional.linear(rows, down), up)
-    weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
-    return add_base_(change, rows, weight, layer.bias).unflatten(0, x.shape[:-1])
-
-
-def _wrap(model: Any, spec: ModelSpec) -> Any:
-    import peft
-
-    config = spec.lora
-    assert config is not None
-    if config.adapter is None:
-        targets = _targets(model, config.targets)
-        settings = peft.LoraConfig(
-            task_type="CAUSAL_LM", r=config.rank, lora_alpha=config.alpha, target_modules=targets
-        )
-        # The engine and the trainer each make the adapter, and must get the same.
-        with torch.random.fork_rng(devices=()), warnings.catch_warnings(action="ignore"):  # that GPT-2 is transposed
-            torch.default_generator.manual_seed(spec.seed)
-            return peft.get_peft_model(model, settings).eval()
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "Found missing adapter keys")
-            handle = peft.PeftModel.from_pretrained(model, config.adapter, is_trainable=True, torch_device="cpu")
-    except Exception as error:
-        raise UsageError(
-            f'lora.adapter = "{config.adapter}": it does not load as an adapter of this model. ({first_line(error)})'
-        ) from error
-    if problem := _unsupported(handle):
-        raise UsageError(f'lora.adapter = "{config.adapter}" {problem}. Merge it, and give the result as model.')
-    return handle.eval()
-
-
 def rank(config: LoraConfig) -> int:
+    """The largest rank of any layer's adapter."""
     import peft
 
     if not config.adapter:
@@ -85,68 +95,102 @@ def rank(config: LoraConfig) -> int:
     return max([stored.r, *stored.rank_pattern.values()])
 
 
-def factors(linear: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """A layer's adapter as (down, up), which add `up @ down` to its weight."""
-    if not hasattr(linear, "lora_A"):
-        return None, None
-    return linear.lora_A[NAME].weight, linear.lora_B[NAME].weight * linear.scaling[NAME]
-
-
-def save(handle: Any, tensors: dict[str, Tensor], folder: Path) -> None:
-    """`tensors` are named as in the model that `handle` wraps."""
+def save(adapter: "PeftModel", tensors: dict[str, Tensor], folder: Path) -> None:
+    """Write a folder that peft loads. `tensors` are the adapter's factors, named as in the model that it wraps."""
     state = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
     # Left to decide about the embeddings, peft would ask the hub.
-    handle.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+    adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
 
 
-def on_exact_base(handle: Any, spec: ModelSpec) -> Any:
-    """A new model from the files, with this adapter. The base in memory may be rounded."""
+def _adapted_forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    """An adapted layer's forward. peft's own adds the change to the rounded output: see `add_base_`."""
+    down, up, scaling, is_base_transposed = private_apis.lora_weights(layer, ADAPTER_NAME)
+    up = up * scaling
+    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))  # [tokens, in_features]
+    change = nn.functional.linear(nn.functional.linear(rows, down), up)  # [tokens, out_features]
+
+    weight = layer.weight.T if is_base_transposed else layer.weight
+    return add_base_(change, rows, weight, layer.bias).unflatten(0, x.shape[:-1])
+
+
+def _new_adapter(model: PreTrainedModel, config: LoraConfig, seed: int) -> "PeftModel":
     import peft
 
-    with warnings.catch_warnings(action="ignore"):
-        fresh = peft.get_peft_model(
-            load_model(dataclasses.replace(spec, device="cpu")), copy.deepcopy(handle.peft_config[NAME])
-        )
-    peft.set_peft_model_state_dict(fresh, peft.get_peft_model_state_dict(handle, save_embedding_layers=False))
-    return fresh.get_base_model()
+    targets = _target_layers(model, config.targets)
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", r=config.rank, lora_alpha=config.alpha, target_modules=targets)
+    # peft warns that GPT-2's weights are transposed.
+    with torch.random.fork_rng(devices=()), warnings.catch_warnings(action="ignore"):
+        # The engine and the trainer each make the adapter, and must get the same.
+        torch.default_generator.manual_seed(seed)
+        return peft.get_peft_model(model, settings)
 
 
-def _targets(model: Any, wanted: list[str]) -> list[str]:
-    """Whole names, so that a vision tower's layers of the same name are left alone. So is a router, unless named."""
-    inside = {*model.get_decoder().modules()} - {model.get_output_embeddings()}
-    routing = {module for router in routers(model) for module in router.modules()}
+def _load_adapter(model: PreTrainedModel, folder: str) -> "PeftModel":
+    import peft
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            warnings.filterwarnings("ignore", ".* to a meta parameter")  # of a model that is built for its shapes
+            adapter = peft.PeftModel.from_pretrained(model, folder, is_trainable=True, torch_device="cpu")
+    except Exception as error:
+        raise UsageError(
+            f'lora.adapter = "{folder}": it does not load as an adapter of this model. ({first_line(error)})'
+        ) from error
+
+    problem = _why_unsupported(adapter)
+    if problem:
+        raise UsageError(f'lora.adapter = "{folder}" {problem}. Merge it, and give the result as model.')
+    return adapter
+
+
+def _target_layers(model: PreTrainedModel, wanted: list[str]) -> list[str]:
+    """The whole names of the layers to adapt: those whose names end as `wanted` says, or all but routers.
+
+    Whole names, so that a vision tower's layers of the same name are left alone.
+    """
+    in_decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     linears = {
         name: module
         for name, module in model.named_modules()
-        if module in inside and (type(module) is nn.Linear or type(module).__name__ == "Conv1D")
+        if module in in_decoder and type(module) in (nn.Linear, Conv1D)
     }
-    known = dict.fromkeys(name.rpartition(".")[2] for name in linears)
+    if not wanted:
+        in_routers = {module for router in routers(model) for module in router.modules()}
+        return [name for name, module in linears.items() if module not in in_routers]
+
     for target in wanted:
-        if not any(f".{name}".endswith(f".{target}") for name in linears):
+        if not any(_matches(name, target) for name in linears):
+            known = dict.fromkeys(name.rpartition(".")[2] for name in linears)
             raise UsageError(
                 f'lora.targets: no linear layer "{target}" (found: {", ".join(known)}).{suggestion(target, known)}'
             )
-    endings = tuple(f".{target}" for target in wanted)
-    return [
-        name for name, module in linears.items() if (f".{name}".endswith(endings) if wanted else module not in routing)
-    ]
+    return [name for name in linears if any(_matches(name, target) for target in wanted)]
 
 
-def _unsupported(handle: Any) -> str | None:
-    from peft.tuners.lora import Linear
+def _matches(layer_name: str, target: str) -> bool:
+    return layer_name == target or layer_name.endswith(f".{target}")
 
-    config, model = handle.peft_config[NAME], handle.get_base_model()
-    if config.peft_type != "LORA" or any(getattr(module, "lora_variant", None) for module in model.modules()):
+
+def _why_unsupported(adapter: "PeftModel") -> str | None:
+    """What keeps Skerry from training a stored adapter, if anything does."""
+    model = adapter.get_base_model()
+    is_lora = adapter.peft_config[ADAPTER_NAME].peft_type == "LORA"
+    if not is_lora or any(private_apis.has_lora_variant(module) for module in model.modules()):
         return "is not plain LoRA"
-    others = [
-        n
-        for n, p in model.named_parameters()
-        if p.requires_grad and not n.endswith((f".lora_A.{NAME}.weight", f".lora_B.{NAME}.weight"))
-    ]
-    others += [
-        name for name, layer in model.named_modules() if hasattr(layer, "lora_A") and not isinstance(layer, Linear)
-    ]
-    if others or hasattr(model.get_output_embeddings(), "lora_A"):
-        return f"changes more than the decoder's linear layers, such as {next(iter(others), 'the head')}"
+
+    factor_endings = (f".lora_A.{ADAPTER_NAME}.weight", f".lora_B.{ADAPTER_NAME}.weight")
+    others = []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and not name.endswith(factor_endings):
+            others.append(name)
+    for name, layer in model.named_modules():
+        if private_apis.has_lora(layer) and not private_apis.is_lora_linear(layer):
+            others.append(name)
+    if private_apis.has_lora(model.get_output_embeddings()):
+        others.append("the head")
+
+    if others:
+        return f"changes more than the decoder's linear layers, such as {others[0]}"
     return None

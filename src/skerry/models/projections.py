@@ -1,6 +1,6 @@
 """Several linear layers applied to one input, with a backward pass that is lean on memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from skerry.attention.interface import compute_dtype
 from skerry.models import lora
 
-Prepare = Callable[..., Tensor]
+Prepare = Callable[..., Tensor]  # makes the layers' input [tokens, in_features], cheaply: a norm, or a gate
+TENSORS_PER_LAYER = 4  # its weight, its bias, and its adapter's two factors. All but the first may be None
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` may have a wider type than the factors."""
+    """`total += left @ right`, where `total` may have a wider type than the factors."""
     if total.dtype == left.dtype:
         total.addmm_(left, right)
     else:
@@ -21,56 +22,73 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class Projection:
-    """Applies `linears` to `prepare(*inputs)`. That cheap element-wise result is recomputed in backward, not kept."""
+    """Applies each of `linears` to `prepare(*inputs)`, which is computed again in the backward pass and not kept."""
 
     def __init__(self, linears: Sequence[nn.Linear]) -> None:
         self.linears = linears
 
     def __call__(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
+        """Each layer's output [tokens, out_features]."""
         parameters = [part for linear in self.linears for part in (linear.weight, linear.bias, *lora.factors(linear))]
         return _Project.apply(prepare, len(inputs), *inputs, *parameters)
 
 
-def _by_layer(parts: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """Each layer's weight, bias, and its adapter's two factors."""
-    return (parts[index : index + 4] for index in range(0, len(parts), 4))
+def _by_layer(parts: Sequence[Any]) -> list[Sequence[Any]]:
+    return [parts[start : start + TENSORS_PER_LAYER] for start in range(0, len(parts), TENSORS_PER_LAYER)]
 
 
 class _Project(torch.autograd.Function):
+    """`tensors` are the inputs of `prepare`, and then each layer's tensors."""
+
     @staticmethod
-    def forward(ctx: Any, prepare: Prepare, count: int, *tensors: Any) -> tuple[Tensor, ...]:
-        x = prepare(*tensors[:count])
+    def forward(ctx: Any, prepare: Prepare, input_count: int, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        x = prepare(*tensors[:input_count])
         x = x.to(compute_dtype(x))
-        outputs, narrow = [], list[Any]()
-        for weight, bias, down, up in _by_layer(tensors[count:]):
+        outputs = []
+        low_ranks: list[Tensor | None] = []  # each adapter's [tokens, rank]
+        for weight, bias, down, up in _by_layer(tensors[input_count:]):
             if down is None:
-                narrow.append(None)
-                outputs.append(nn.functional.linear(x, weight, bias))
+                low_rank = None
+                output = nn.functional.linear(x, weight, bias)
             else:
-                narrow.append(nn.functional.linear(x, down))
-                outputs.append(lora.add_base_(nn.functional.linear(narrow[-1], up), x, weight, bias))
-        ctx.save_for_backward(*tensors, *narrow)
-        ctx.prepare, ctx.count = prepare, count
+                low_rank = nn.functional.linear(x, down)
+                output = lora.add_base_(nn.functional.linear(low_rank, up), x, weight, bias)
+            low_ranks.append(low_rank)
+            outputs.append(output)
+        ctx.save_for_backward(*tensors, *low_ranks)
+        ctx.prepare = prepare
+        ctx.input_count = input_count
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, count = ctx.saved_tensors, ctx.count
-        inputs = [tensor.detach().requires_grad_() for tensor in tensors[:count]]
+        saved = ctx.saved_tensors
+        inputs = [tensor.detach().requires_grad_() for tensor in saved[: ctx.input_count]]
+        layers = _by_layer(saved[ctx.input_count : -len(grads)])
+        low_ranks = saved[-len(grads) :]
+        needs_grads = _by_layer(ctx.needs_input_grad[2 + ctx.input_count :])
         with torch.enable_grad():
             prepared = ctx.prepare(*inputs).to(grads[0].dtype)
-        x, needs = prepared.detach(), _by_layer(ctx.needs_input_grad[2 + count :])
-        layers = zip(grads, _by_layer(tensors[count : -len(grads)]), tensors[-len(grads) :], needs, strict=True)
-        grad_x, grad_parameters = None, []
-        for grad, (weight, _, down, up), narrow, (trains, bias_trains, _, _) in layers:
-            if trains and weight.is_leaf and weight.grad is not None:
+        x = prepared.detach()
+
+        grad_x = None
+        grad_parameters: list[Tensor | None] = []
+        for grad, layer, low_rank, needs_grad in zip(grads, layers, low_ranks, needs_grads, strict=True):
+            weight, _, down, up = layer
+            weight_trains, bias_trains, _, _ = needs_grad
+            grad_weight = grad_down = grad_up = None
+            if weight_trains and weight.is_leaf and weight.grad is not None:
                 add_product_(weight.grad, grad.T, x)  # one pass fewer than if autograd added it up
-                trains = False
+            elif weight_trains:
+                grad_weight = grad.T @ x
+            grad_bias = grad.sum(0) if bias_trains else None
+
             weight = weight.to(x.dtype)
             grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
-            grad_parameters += [grad.T @ x if trains else None, grad.sum(0) if bias_trains else None, None, None]
             if down is not None:
-                grad_narrow = grad @ up.to(x.dtype)
-                grad_x.addmm_(grad_narrow, down.to(x.dtype))
-                grad_parameters[-2:] = grad_narrow.T @ x, grad.T @ narrow
+                grad_low_rank = grad @ up.to(x.dtype)
+                grad_x.addmm_(grad_low_rank, down.to(x.dtype))
+                grad_down = grad_low_rank.T @ x
+                grad_up = grad.T @ low_rank
+            grad_parameters += [grad_weight, grad_bias, grad_down, grad_up]
         return None, None, *torch.autograd.grad(prepared, inputs, grad_x), *grad_parameters

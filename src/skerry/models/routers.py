@@ -1,13 +1,15 @@
-"""Where a mixture of experts chooses among them."""
+"""Finds the routers of a mixture of experts: the layers that choose among the experts."""
 
 from torch import nn
 
 
 def routers(model: nn.Module) -> list[nn.Module]:
-    """transformers calls one "router", or "gate" when it stands beside "experts"."""
+    """The model's routers. transformers calls one "router", or "gate" when it stands beside "experts"."""
     found = []
     for module in model.modules():
         children = dict(module.named_children())
-        names = ("router", "gate") if "experts" in children else ("router",)
-        found += [children[name] for name in names if name in children]
+        if "router" in children:
+            found.append(children["router"])
+        if "gate" in children and "experts" in children:
+            found.append(children["gate"])
     return found

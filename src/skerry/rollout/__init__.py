@@ -1,1 +1,1 @@
-"""Which groups run when, and what becomes of each."""
+"""The sources of batches: which groups of episodes run when, and what becomes of each."""

@@ -2,63 +2,99 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from skerry.config import Source
 from skerry.errors import RunError, UsageError
 from skerry.records import Episode, Group, Task
 from skerry.storage import episode_store, event_log, json_lines
+from skerry.storage.events import GroupSettled
 
 
 class BestEpisodes:
-    """They keep their tokens, so tool calls, branches and images are trained as they happened."""
+    """The episodes of an earlier run that scored well, as a set of tasks.
 
-    def __init__(self, source: Source, min_reward: float | None, cast: int) -> None:
-        self.folder, self.weight, self._cast = Path(source.path), source.weight, cast
-        events = event_log.read(self.folder)
-        start = event_log.last_start(events)
-        self.vocabulary: str = start.get("vocabulary", "")  # empty if damage took it
-        name, least = ("success", start["success_threshold"]) if min_reward is None else ("reward", min_reward)
-        self._stored = episode_store.StoredGroups(self.folder, "train")
-        settled = [event for event in events if event["event"] == "group_settled"]
-        self._ids = {event["stored"]: event["group"] for event in settled}
-        scored = [
-            (value, event["stored"], index)
-            for event in settled
-            if self._is_stored(event)
-            for index, value in enumerate(event[name])
-            if value is not None and not event["truncated"][index] and not event["drop_reason"][index]
-            if "spoiled" not in event or not event["spoiled"][index]  # format 1 has no such list
-        ]
-        self._places = [(offset, index) for value, offset, index in scored if value >= least]
-        if not self._places:
-            best = f"The best has {max(scored)[0]:g}: set sft.min_reward." if scored else "None was scored and whole."
-            raise UsageError(f"{self.folder} has no episode with a {name} of at least {least:g}. {best}")
-        self.fingerprint = hashlib.sha256(repr(self._places).encode()).hexdigest()
-        groups = map(self._group, dict(self._places))
-        self.has_images = any(episode.images for group in groups for episode in group.episodes)
+    They keep their tokens, so tool calls, branches and images are trained as they happened. Without `min_reward`,
+    they are that run's successes. `set_index` says which of the new run's sets of examples this is.
+    """
+
+    def __init__(self, source: Source, min_reward: float | None, set_index: int) -> None:
+        self.folder = Path(source.path)
+        self.weight = source.weight
+        self._set_index = set_index
+        self._store = episode_store.StoredGroups(self.folder, "train")
+
+        history = event_log.read_events(self.folder)
+        start = event_log.latest_start(history)
+        settled = [event for event in history if isinstance(event, GroupSettled)]
+        self.vocabulary = start.vocabulary  # a digest; empty if that line is damaged
+        self._group_ids = {event.stored: event.group for event in settled}  # by offset in the store
+
+        # Each chosen episode is known by its group's offset and its index in the group.
+        self._chosen = self._choose(settled, min_reward, start.success_threshold)
+        self.fingerprint = hashlib.sha256(repr(self._chosen).encode()).hexdigest()
+
+        offsets = dict.fromkeys(offset for offset, _ in self._chosen)
+        self.has_images = any(episode.images for offset in offsets for episode in self._read_group(offset).episodes)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._chosen)
 
     def task(self, index: int, position: int) -> Task:
-        task = self._group(self._places[index][0]).task
-        return dataclasses.replace(
-            task, position=position, row=task.row | {"stored": self._places[index]}, cast=self._cast
-        )
+        """The task of a chosen episode, with the episode's place added to its row."""
+        offset, episode_index = self._chosen[index]
+        task = self._read_group(offset).task
+        row = task.row | {"stored": (offset, episode_index)}
+        return dataclasses.replace(task, position=position, row=row, setup=self._set_index)
 
     def episode(self, task: Task) -> Episode:
-        offset, index = task.row["stored"]
-        return self._group(offset).episodes[index]
+        """The episode that one of this set's tasks stands for."""
+        offset, episode_index = task.row["stored"]
+        return self._read_group(offset).episodes[episode_index]
 
-    def _is_stored(self, settled: event_log.Event) -> bool:
-        place = episode_store.Place(settled["stored"], settled["group"])
-        if not (is_stored := self._stored.has(place)):
-            json_lines.warn(self._stored.skipped(place))
-        return is_stored
+    def _choose(
+        self, settled: list[GroupSettled], min_reward: float | None, success_threshold: float
+    ) -> list[tuple[int, int]]:
+        """The episodes that are good enough. Raises if there is none."""
+        by_success = min_reward is None
+        minimum = success_threshold if min_reward is None else min_reward
+        scores = {
+            (group.stored, index): score
+            for group in settled
+            if self._is_stored(group)
+            for index, score in _scores_of_whole_episodes(group, by_success)
+        }
 
-    def _group(self, offset: int) -> Group:
-        place = episode_store.Place(offset, self._ids[offset])
-        if not (group := self._stored.get(place)):
-            raise RunError(f"{self._stored.loss(place)}. It was sound when this run started.")
+        chosen = [place for place, score in scores.items() if score >= minimum]
+        if chosen:
+            return chosen
+
+        quantity = "success" if by_success else "reward"
+        advice = "None was scored and whole."
+        if scores:
+            advice = f"The best has {max(scores.values()):g}: set sft.min_reward."
+        raise UsageError(f"{self.folder} has no episode with a {quantity} of at least {minimum:g}. {advice}")
+
+    def _is_stored(self, group: GroupSettled) -> bool:
+        """Whether the group's line in the store is sound. If it is not, the user is warned."""
+        place = episode_store.Place(group.stored, group.group)
+        if self._store.has(place):
+            return True
+        json_lines.warn(self._store.skipped(place))
+        return False
+
+    def _read_group(self, offset: int) -> Group:
+        place = episode_store.Place(offset, self._group_ids[offset])
+        group = self._store.get(place)
+        if group is None:
+            raise RunError(f"{self._store.describe_loss(place)}. It was sound when this run started.")
         return group
+
+
+def _scores_of_whole_episodes(group: GroupSettled, by_success: bool) -> Iterator[tuple[int, float]]:
+    """The index and score of each episode that was scored, and was neither cut off, dropped nor failed."""
+    for index, score in enumerate(group.success if by_success else group.reward):
+        if score is None or group.truncated[index] or group.drop_reason[index] or group.is_spoiled(index):
+            continue
+        yield index, score

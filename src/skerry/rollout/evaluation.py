@@ -1,49 +1,66 @@
 """Scoring the policy on held-out tasks."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 from skerry.data.tasks import TaskSet
 from skerry.errors import RunError
 from skerry.records import Group
+from skerry.rollout.plan import PlayGroup
+from skerry.storage.reports import GroupSummary
+
+
+class EvaluationResult(NamedTuple):
+    """The outcome of playing an evaluation set."""
+
+    groups: list[GroupSummary]  # one for each task, in order
+    notice: str | None  # for the user, if an episode failed
 
 
 async def evaluate(
     name: str,
     tasks: TaskSet,
+    *,
     count: int,
     version: int,
-    play: Callable[[Group], Awaitable[None]],
+    play: PlayGroup,
     groups_at_once: int,
-    keep: Callable[[Group], dict[str, Any]],
-    status: Callable[[str], None],
-) -> tuple[list[dict[str, Any]], str | None]:
-    """Play the first `count` tasks. Returns what `keep` makes of each group, and a notice if any episode failed."""
-    summaries: dict[int, dict[str, Any]] = {}
-    errors: list[str] = []
-    indices = iter(range(count))
+    summarize: Callable[[Group], GroupSummary],
+    show_status: Callable[[str], None],
+) -> EvaluationResult:
+    """Play the first `count` tasks of the set `name`. Raises if no episode could be scored.
+
+    `summarize` gets each group as it ends, and may store it. Only the summary stays in memory.
+    """
+    indices = iter(range(count))  # shared by the workers
+    summaries: dict[int, GroupSummary] = {}
+    first_error: str | None = None
     is_any_scored = False
 
-    async def work() -> None:
-        nonlocal is_any_scored
+    async def play_remaining_tasks() -> None:
+        nonlocal first_error, is_any_scored
         for index in indices:
-            group = Group(f"{name}.{index}", tasks.task(index, index), 0, version)
+            group = Group(f"{name}.{index}", tasks.task(index, index), attempt=0, version=version)
             await play(group)
-            summaries[index] = keep(group)
-            is_any_scored |= any(e.reward is not None and not e.has_timed_out_unscored for e in group.episodes)
-            status(f"evaluating {name}: {len(summaries)}/{count}")
-            errors.extend(episode.error for episode in group.episodes if episode.error and not errors)
+            summaries[index] = summarize(group)
+            show_status(f"evaluating {name}: {len(summaries)}/{count}")
 
-    status(f"evaluating {name}")
+            for episode in group.episodes:
+                first_error = first_error or episode.error
+                if episode.reward is not None and not episode.has_timed_out_unscored:
+                    is_any_scored = True
+
+    show_status(f"evaluating {name}")
     try:
         async with asyncio.TaskGroup() as workers:
             for _ in range(min(count, groups_at_once)):
-                workers.create_task(work())
+                workers.create_task(play_remaining_tasks())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
+
     if not is_any_scored:
-        cause = errors[0] if errors else "Every reward was None."
+        cause = first_error or "Every reward was None."
         raise RunError(f'No episode of the evaluation set "{name}" could be scored. The first failure:\n{cause}')
-    notice = f'The first error in the evaluation set "{name}": {errors[0]}' if errors else None
-    return [summaries[index] for index in range(count)], notice
+    notice = f'The first error in the evaluation set "{name}": {first_error}' if first_error else None
+    return EvaluationResult([summaries[index] for index in range(count)], notice)

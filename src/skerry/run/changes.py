@@ -11,6 +11,7 @@ from typing import Any
 from skerry import __version__
 from skerry.config import Config, credentials, loading
 from skerry.errors import UsageError
+from skerry.storage.events import Start
 
 Stored = dict[str, Any]  # by dotted key
 Changes = dict[str, list[Any]]  # each key's value before and now
@@ -57,6 +58,7 @@ EFFECTS = {
 
 
 def effect_of(key: str) -> Effect:
+    """What the setting with this dotted key has a bearing on."""
     for effect, patterns in EFFECTS.items():
         if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns):
             return effect
@@ -64,12 +66,12 @@ def effect_of(key: str) -> Effect:
 
 
 def flatten(settings: Mapping[str, Any]) -> Stored:
-    """Settings as `config_file.plain` gives them, by dotted key and without secrets."""
+    """Settings as `loading.plain` gives them, by dotted key and without secrets."""
     return dict(_leaves("", credentials.withhold(settings)))
 
 
 def refuse_placeholders(config: Config) -> None:
-    """A run's own config.toml can be given as the settings, once the values that it lacks are put back."""
+    """Refuse a run's own config.toml as the settings, unless the secrets that it lacks have been put back."""
     for key, value in _leaves("", loading.plain(config)):
         if credentials.PLACEHOLDER.search(str(value)):
             raise UsageError(f"{key}: a run's folder does not store this value. Give it, or use your own config file.")
@@ -85,10 +87,10 @@ def compare(before: Stored, now: Stored) -> Changes:
     return {key: [before.get(key), now.get(key)] for key in before | now if before.get(key) != now.get(key)}
 
 
-def that_matter(changed: Changes, config: Config, last_start: Mapping[str, Any]) -> Changes:
+def that_matter(changed: Changes, config: Config, last_start: Start | None) -> Changes:
     """The user's changes that could alter a result. A default that a new release has changed is none of them."""
     given = flatten(loading.plain(config, given_only=True))
-    is_same_release = last_start.get("skerry") == __version__
+    is_same_release = last_start is not None and last_start.skerry == __version__
     return {
         key: [before, now]
         for key, (before, now) in changed.items()
@@ -107,7 +109,7 @@ def meaning(value: Any) -> Any:
 
 
 def digest(settings: Stored, *effects: Effect) -> str:
-    """Of the settings that have one of these effects."""
+    """A digest of the settings that have one of these effects."""
     chosen = {key: meaning(value) for key, value in settings.items() if effect_of(key) in effects}
     return digest_of({key: value for key, value in chosen.items() if value is not None})
 
@@ -117,7 +119,7 @@ def digest_of(value: Any) -> str:
 
 
 def describe(changes: Changes) -> str:
-    """Such as: optimizer.lr (1e-06 to 1e-05), agent.args.key."""
+    """The changes in words, such as: optimizer.lr (1e-06 to 1e-05), agent.args.key."""
     return ", ".join(_describe(key, *values) for key, values in changes.items())
 
 

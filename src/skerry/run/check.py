@@ -3,7 +3,7 @@
 import shutil
 import statistics
 import textwrap
-from collections.abc import Callable
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -22,83 +22,119 @@ MEASURED_PROMPTS = 500
 SHOWN_CHARACTERS = 2000
 
 
-async def check(
-    config: Config, inputs: Inputs, files: ModelFiles, actor: RolloutRunner, say: Callable[..., None]
-) -> None:
-    """Raises if the group could not be trained."""
-    order, rollout = TaskOrder(inputs.train_sets, config.seed, config.data.shuffle), config.rollout
-    held_out = "".join(f", {len(tasks):,} in eval/{name}" for name, tasks in inputs.eval_sets.items())
-    say(
-        f"Tasks: {order.epoch_size:,} for training{held_out}" if config.data.train else "Tasks: made by the agent",
-        "bold",
-    )
-    group = Group("check", order[0], 0, 0)
-    await actor.training_player()(group)
-    contexts = [episode.turns[0].context for episode in group.episodes if episode.turns]
-    if contexts:
-        say("\nThe first prompt, as the model reads it", "bold")
-        say(textwrap.indent(_shortened(files.renderer.decode(contexts[0], special=True), SHOWN_CHARACTERS), "  "))
-    _show_group(group, say)
-    tasks = [order[position] for position in range(min(order.epoch_size, MEASURED_PROMPTS))]
-    limit = actor.engine.capacity
-    measured = [length for task in tasks if (length := _length(task, inputs, files, limit))]
-    lengths = measured or [len(context) for context in contexts] or [0]
-    say(f"\nThe lengths of {len(lengths)} prompts", "bold")
-    say(
-        f"  median {statistics.median(lengths):.0f} tokens, longest {max(lengths)}; the limit with the reply is {limit}"
-    )
-    dropped = sum(length >= limit for length in lengths)
-    cramped = sum(length < limit < length + rollout.max_new_tokens for length in lengths)
-    # No prompt could leave room for a reply that is as long as the context.
-    if dropped or (cramped and rollout.max_new_tokens < limit):
-        say(f"  {dropped} would be dropped, and {cramped} leave less than rollout.max_new_tokens.", "yellow")
-    _show_memory(config, files, max(lengths), say)
-    if all(episode.has_timed_out_unscored for episode in group.episodes):
-        raise RunError(f"Every episode of the group timed out.\n{group.episodes[0].error}")
-    if len(group.usable) < rollout.min_group_size:
-        cause = next((episode.error for episode in group.episodes if episode.error), "Every reward was None.")
-        raise RunError(f"{len(group.usable)} of the group's {len(group.episodes)} episodes could be trained.\n{cause}")
+class Line(NamedTuple):
+    """A line of the report."""
+
+    text: str
+    style: str | None = None
 
 
-def _show_group(group: Group, say: Callable[..., None]) -> None:
-    answer = "" if group.task.answer is None else f" (the answer is {_shortened(repr(group.task.answer), 60)})"
-    say(f"\nOne group{answer}", "bold")
-    for episode in group.episodes:
-        verdict = episode.drop_reason or ("no reward" if episode.reward is None else f"reward {episode.reward:.3g}")
-        facts = f"  {verdict:<13} {episode.action_tokens:>4} tokens{', cut off' if episode.truncated else '':<10}"
-        say(facts + _shortened(repr(episode.completion), max(40, shutil.get_terminal_size().columns - len(facts))))
-    if len(group.usable) > 1 and len({episode.reward for episode in group.usable} - {None}) == 1:
-        say("  All got the same reward. If most groups do, nothing will be learnt.", "yellow")
-    if 2 * sum(episode.truncated for episode in group.episodes) > len(group.episodes):
-        say("  Most were cut off. If they need more room, raise rollout.max_new_tokens.", "yellow")
+class Check:
+    """Samples one group, and writes a report into `lines`."""
 
+    def __init__(self, config: Config, inputs: Inputs, files: ModelFiles) -> None:
+        self.lines: list[Line] = []
+        self._config = config
+        self._inputs = inputs
+        self._files = files
+        self._order = TaskOrder(inputs.train_sets, config.seed, config.data.shuffle)
 
-def _show_memory(config: Config, files: ModelFiles, longest: int, say: Callable[..., None]) -> None:
-    parts, device = memory.estimate(config, files.spec, longest), files.spec.device
-    total = sum(parts.values())
-    there = psutil.virtual_memory().total if device == "cpu" else torch.cuda.mem_get_info(device)[1]
-    say(
-        f"\nMemory: about {total / 1e9:.1f} GB of the {there / 1e9:.0f} GB on {device}, in {files.spec.precision}",
-        "bold",
-    )
-    say("  " + ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size))
-    if total > there:
-        say("  That will not fit. Set lora.rank, or lower trainer.micro_batch_tokens.", "yellow")
+    async def run(self, runner: RolloutRunner) -> None:
+        """Raises if the group could not be trained. The lines so far are there even then."""
+        self._report_tasks()
+        group = Group("check", self._order[0], attempt=0, version=0)
+        await runner.play_for_training()(group)
+        self._report_prompt(group)
+        self._report_group(group)
+        longest_prompt = self._report_lengths(group, runner.engine.capacity)
+        self._report_memory(longest_prompt)
 
+        if all(episode.has_timed_out_unscored for episode in group.episodes):
+            raise RunError(f"Every episode of the group timed out.\n{group.episodes[0].error}")
+        if len(group.usable) < self._config.rollout.min_group_size:
+            cause = next((episode.error for episode in group.episodes if episode.error), "Every reward was None.")
+            usable = f"{len(group.usable)} of the group's {len(group.episodes)} episodes"
+            raise RunError(f"{usable} could be trained.\n{cause}")
 
-def _length(task: Task, inputs: Inputs, files: ModelFiles, limit: int) -> int | None:
-    """None if only running the agent would tell."""
-    agent, images = inputs.casts[task.cast].agent, dict[str, bytes]()
-    if not agent.needs_prompt or task.problem:
-        return None
-    try:
-        text = files.renderer.render(normalise(opening(task, agent.system), images), agent.tools)
-        return len(files.renderer.encode(text, None, images, {}, limit))
-    except ContextOverflow as overflow:
-        return overflow.tokens
-    except Refusal:
-        return None
+    def _report_tasks(self) -> None:
+        if not self._config.data.train:
+            self.lines.append(Line("Tasks: made by the agent", "bold"))
+            return
+        held_out = "".join(f", {len(tasks):,} in eval/{name}" for name, tasks in self._inputs.eval_sets.items())
+        self.lines.append(Line(f"Tasks: {self._order.epoch_size:,} for training{held_out}", "bold"))
+
+    def _report_prompt(self, group: Group) -> None:
+        context = next((episode.turns[0].context for episode in group.episodes if episode.turns), None)
+        if context is not None:
+            self._heading("The first prompt, as the model reads it")
+            text = self._files.renderer.decode(context, special=True)
+            self._say(_shortened(text, SHOWN_CHARACTERS))
+
+    def _report_group(self, group: Group) -> None:
+        answer = "" if group.task.answer is None else f" (the answer is {_shortened(repr(group.task.answer), 60)})"
+        self._heading(f"One group{answer}")
+        for episode in group.episodes:
+            verdict = episode.drop_reason or ("no reward" if episode.reward is None else f"reward {episode.reward:.3g}")
+            facts = f"{verdict:<13} {episode.action_tokens:>4} tokens{', cut off' if episode.truncated else '':<10}"
+            room = max(40, shutil.get_terminal_size().columns - len(facts) - 2)
+            self._say(facts + _shortened(repr(episode.completion), room))
+        if len(group.usable) > 1 and len({episode.reward for episode in group.usable} - {None}) == 1:
+            self._say("All got the same reward. If most groups do, nothing will be learnt.", "yellow")
+        if 2 * sum(episode.truncated for episode in group.episodes) > len(group.episodes):
+            self._say("Most were cut off. If they need more room, raise rollout.max_new_tokens.", "yellow")
+
+    def _report_lengths(self, group: Group, limit: int) -> int:
+        """Returns the longest prompt's tokens."""
+        tasks = [self._order[position] for position in range(min(self._order.epoch_size, MEASURED_PROMPTS))]
+        measured = [length for task in tasks if (length := self._prompt_tokens(task, limit))]
+        sampled = [len(episode.turns[0].context) for episode in group.episodes if episode.turns]
+        lengths = measured or sampled or [0]
+        median = statistics.median(lengths)
+        self._heading(f"The lengths of {len(lengths)} prompts")
+        self._say(f"median {median:.0f} tokens, longest {max(lengths)}; the limit with the reply is {limit}")
+
+        max_new_tokens = self._config.rollout.max_new_tokens
+        dropped = sum(length >= limit for length in lengths)
+        cramped = sum(length < limit < length + max_new_tokens for length in lengths)
+        # No prompt could leave room for a reply that is as long as the context.
+        if dropped or (cramped and max_new_tokens < limit):
+            self._say(f"{dropped} would be dropped, and {cramped} leave less than rollout.max_new_tokens.", "yellow")
+        return max(lengths)
+
+    def _report_memory(self, longest_prompt: int) -> None:
+        spec = self._files.spec
+        parts = memory.estimate(self._config, spec, longest_prompt)
+        needed = sum(parts.values())
+        present = psutil.virtual_memory().total if spec.device == "cpu" else torch.cuda.mem_get_info(spec.device)[1]
+        self._heading(
+            f"Memory: about {needed / 1e9:.1f} GB of the {present / 1e9:.0f} GB on {spec.device}, in {spec.precision}"
+        )
+        self._say(", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size))
+        if needed > present:
+            self._say("That will not fit. Set lora.rank, or lower trainer.micro_batch_tokens.", "yellow")
+
+    def _prompt_tokens(self, task: Task, limit: int) -> int | None:
+        """The length of a task's first prompt, or None if only running the agent would tell."""
+        agent = self._inputs.setups[task.setup].agent
+        if not agent.needs_prompt or task.problem:
+            return None
+        renderer = self._files.renderer
+        images: dict[str, bytes] = {}
+        try:
+            text = renderer.render(normalise(opening(task, agent.system), images), agent.tools)
+            return len(renderer.encode(text, None, images, {}, limit))
+        except ContextOverflow as overflow:
+            return overflow.tokens
+        except Refusal:
+            return None
+
+    def _heading(self, text: str) -> None:
+        self.lines.append(Line(f"\n{text}", "bold"))
+
+    def _say(self, text: str, style: str | None = None) -> None:
+        self.lines.append(Line(textwrap.indent(text, "  "), style))
 
 
 def _shortened(text: str, most: int) -> str:
+    """The text, without its middle if it has more than `most` characters."""
     return text if len(text) <= most else f"{text[: most // 2 - 3]} ... {text[-most // 2 + 2 :]}"

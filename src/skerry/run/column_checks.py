@@ -61,7 +61,7 @@ def _hidden_from_agent(agent: AgentConfig) -> Iterator[tuple[str, str]]:
     if agent.env:
         signatures += environments.Environments(agent).signatures.values()
     if agent.run:
-        signatures.append(own_loop.Solver(agent).signature)
+        signatures.append(own_loop.AgentFunction(agent).signature)
         given |= own_loop.GIVEN
     for signature in signatures:
         # Through **kwargs only `seed` is likely to be read as a column: the others are seldom columns at all.

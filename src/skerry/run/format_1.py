@@ -19,7 +19,7 @@ UNCHANGED_KEYS = ("command", "islands.name", "lora.rank", "lora.alpha", "data.ho
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """Empty if the file is gone or damaged."""
+    """The run's config.toml. Empty if the file is gone or damaged."""
     try:
         return tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
     except (OSError, ValueError):
@@ -50,7 +50,7 @@ def upgrade_fixed(old: Fixed, old_settings: dict[str, Any], config: Config, now:
 
 
 def _is_same_model(recorded: str | None, old_path: str | None, path: str | None, digest: str | None) -> bool:
-    """By content if the earlier folder is still there, and otherwise by its last name."""
+    """Whether two starts had one model: by content if the earlier folder is still there, or else by its name."""
     if not recorded or not path or recorded.startswith("sha256:"):  # a syncer knew its model by content already
         return recorded == digest
     if old_path and old_path != path and os.path.isfile(os.path.join(old_path, "config.json")):
@@ -59,7 +59,7 @@ def _is_same_model(recorded: str | None, old_path: str | None, path: str | None,
 
 
 def _digest_of_data(data: list[Any], old_settings: dict[str, Any]) -> str:
-    """It also covered the agents of the sources that had their own."""
+    """Format 1's digest of the tasks, which also covered the agents of the sources that had their own."""
     agents = (source["agent"] for source in old_settings.get("data", {}).get("train", ()) if "agent" in source)
     named = [{key: agent.get(key) for key in ("reward", "tools", "env", "run", "args")} for agent in agents]
     return digest_of(json.loads(re.sub(r'"/[^"]*/([^"/]+\.py:)', r'"\1', json.dumps([*data, *named]))))

@@ -1,10 +1,10 @@
-"""All that a config names, found and checked before any model loads: the quickest checks come first."""
+"""The agents, rewards and tasks that a config names, found and checked before any model loads."""
 
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from skerry.agents.setup import AgentSetup
 from skerry.config import AgentConfig, Config, Source
@@ -12,13 +12,17 @@ from skerry.data import holdout
 from skerry.data.order import TaskOrder, Tasks
 from skerry.data.tasks import TaskSet
 from skerry.errors import UsageError, suggestion
+from skerry.rollout.plan import Plan
 from skerry.rollout.replay import Recording
-from skerry.rollout.scheduler import Plan
 from skerry.run.column_checks import ColumnChecks
+
+# A source of rows, or else a number of blank tasks, for an agent that makes its own from the seed.
+TaskSource = Source | int
+Set = TypeVar("Set", bound=Tasks)
 
 
 class Inputs:
-    """The agents, rewards and tasks. A replay has none of them.
+    """The task sets of an RL run or an evaluation, and the agent setups that play them.
 
     A run that `began_in_format_1` keeps its data: its held-out rows, which were drawn without regard to their prompts,
     and rows that a new run would refuse, which are dropped when they are drawn.
@@ -26,61 +30,51 @@ class Inputs:
 
     def __init__(self, config: Config, training: bool, began_in_format_1: bool = False) -> None:
         check_model_folder(config.model)
+        self._config = config
         self._began_in_format_1 = began_in_format_1
-        self._config, data = config, config.data
-        self.casts: list[AgentSetup] = []
-        self._sections: list[AgentConfig] = []
-        is_blank = not data.train and bool(config.agent.env or config.agent.run)
-        train: list[Source | int] = [1] if is_blank else [*data.train]
-        evals: dict[str, Source | int] = {**data.eval}
-        if is_blank and not evals and config.eval.max_tasks:
-            evals["test"] = config.eval.max_tasks
-        if training and not train:
-            raise UsageError("data.train is required: a file, a folder or a hub id.")
-        if training and is_blank and not (config.steps or config.islands.syncer):
-            raise UsageError("steps is required, since without data.train there are no epochs.")
-        if not training and not evals and not data.holdout:
-            advice = "or else eval.max_tasks" if is_blank else "a file, a folder or a hub id"
-            raise UsageError(f"data.eval is required: {advice}.")
-        scored = train if data.holdout else evals.values()
-        if not config.is_scored and any(not getattr(source, "agent", None) for source in scored):
-            raise UsageError("data.eval needs agent.reward, to score the model by.")
-        self.train_sets = [self._tasks(source, "data.train") for source in train if training or data.holdout]
-        self.eval_sets = {name: self._tasks(source, "data.eval") for name, source in evals.items()}
-        self.eval_sets |= held_out(self.train_sets, data.holdout, holdout_by_row=began_in_format_1)
+        self._sections: list[AgentConfig] = []  # of the setups
+        self.setups: list[AgentSetup] = []  # a task's `setup` is an index into this
+
+        train, evals = _task_sources(config, training)
+        needs_train_sets = training or config.data.holdout
+        self.train_sets = [self._task_set(source, "data.train") for source in train if needs_train_sets]
+        self.eval_sets = {name: self._task_set(source, "data.eval") for name, source in evals.items()}
+        self.eval_sets |= held_out(self.train_sets, config.data.holdout, holdout_by_row=began_in_format_1)
         self.has_images = any(tasks.has_images for tasks in [*self.train_sets, *self.eval_sets.values()])
 
-    def _tasks(self, source: Source | int, setting: str) -> TaskSet:
+    def _task_set(self, source: TaskSource, setting: str) -> TaskSet:
         config = self._config
-        section = getattr(source, "agent", None) or config.agent
+        section = _own_agent(source) or config.agent
         # The metrics know one threshold, and a failure must stay below it.
         section = section.model_copy(update={"success_threshold": config.agent.success_threshold})
         if section not in self._sections:
             self._sections.append(section)
-            self.casts.append(AgentSetup(section, config.data.system, config.debug, config.is_scored))
+            self.setups.append(AgentSetup(section, config.data.system, config.debug, config.is_scored))
+
         index = self._sections.index(section)
-        cast = self.casts[index]
+        setup = self.setups[index]
         check = ColumnChecks(section, config.data).problem
         return TaskSet(
-            source, config.data, setting, cast.columns, cast.agent.needs_prompt, index, check, self._began_in_format_1
+            source, config.data, setting, setup.columns, setup.agent.needs_prompt, index, check, self._began_in_format_1
         )
 
 
-def held_out(sets: Sequence[Any], share: float, holdout_by_row: bool = False) -> dict[str, Any]:
-    """Takes `share` of its rows away from each training set, and returns those as evaluation sets by name."""
+def held_out(sets: Sequence[Set], share: float, holdout_by_row: bool = False) -> dict[str, Set]:
+    """Take `share` of its rows away from each training set, and return those as evaluation sets by name."""
     if not share:
         return {}
-    if not all(isinstance(tasks, TaskSet) for tasks in sets):
+    task_sets = [tasks for tasks in sets if isinstance(tasks, TaskSet)]
+    if len(task_sets) < len(sets):
         raise UsageError("data.holdout does not work on a run's episodes. Give data.eval.")
     if holdout_by_row:
-        chosen = [holdout.by_row(len(tasks), share) for tasks in sets]
+        chosen = [holdout.by_row(len(tasks), share) for tasks in task_sets]
     else:
-        chosen = holdout.by_prompt([tasks.prompt_keys() for tasks in sets], share)
+        chosen = holdout.by_prompt([tasks.prompt_keys() for tasks in task_sets], share)
     names = ["test"] if len(sets) == 1 else [f"test-{number}" for number in range(1, len(sets) + 1)]
-    return {name: tasks.hold_out(indices) for name, tasks, indices in zip(names, sets, chosen, strict=True)}
+    return {name: tasks.hold_out(indices) for name, tasks, indices in zip(names, task_sets, chosen, strict=True)}
 
 
-def plan(config: Config, sets: Sequence[Tasks]) -> tuple[Plan, int]:
+def make_plan(config: Config, sets: Sequence[Tasks]) -> tuple[Plan, int]:
     """The plan, and the steps that it takes if nothing is dropped."""
     order = TaskOrder(sets, config.seed, config.data.shuffle)
     if config.islands.syncer:
@@ -94,7 +88,8 @@ def plan(config: Config, sets: Sequence[Tasks]) -> tuple[Plan, int]:
     return Plan(order.__getitem__, config.steps, None if config.steps else positions), steps
 
 
-def recording(config: Config) -> Recording | None:
+def open_recording(config: Config) -> Recording | None:
+    """The run that is to be replayed, if there is one."""
     if config.replay is None:
         return None
     check_model_folder(config.model)
@@ -104,13 +99,41 @@ def recording(config: Config) -> Recording | None:
 
 
 def check_model_folder(model: str) -> None:
+    """Refuse a path that is no model's folder, and say what it is. A hub id passes."""
     path = Path(model)
-    if path.is_absolute() and not os.path.isfile(path / "config.json"):
-        if os.path.isfile(path / "model" / "config.json"):
-            raise UsageError(f'model = "{model}" is a run\'s folder. Its model is in {path / "model"}.')
-        if os.path.isfile(path / "adapter_config.json"):
-            raise UsageError(f'model = "{model}" is an adapter. Give it as lora.adapter, and its base as model.')
-        if os.path.isdir(path):
-            raise UsageError(f'model = "{model}": this folder has no config.json.')
-        beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-        raise UsageError(f'model = "{model}": there is no such folder.{suggestion(path.name, beside)}')
+    if not path.is_absolute() or os.path.isfile(path / "config.json"):
+        return
+    if os.path.isfile(path / "model" / "config.json"):
+        raise UsageError(f'model = "{model}" is a run\'s folder. Its model is in {path / "model"}.')
+    if os.path.isfile(path / "adapter_config.json"):
+        raise UsageError(f'model = "{model}" is an adapter. Give it as lora.adapter, and its base as model.')
+    if os.path.isdir(path):
+        raise UsageError(f'model = "{model}": this folder has no config.json.')
+    beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+    raise UsageError(f'model = "{model}": there is no such folder.{suggestion(path.name, beside)}')
+
+
+def _task_sources(config: Config, training: bool) -> tuple[list[TaskSource], dict[str, TaskSource]]:
+    """The sources for training and for evaluation. Raises if the command lacks one that it needs."""
+    data = config.data
+    agent_makes_tasks = not data.train and bool(config.agent.env or config.agent.run)
+    train: list[TaskSource] = [1] if agent_makes_tasks else [*data.train]
+    evals: dict[str, TaskSource] = {**data.eval}
+    if agent_makes_tasks and not evals and config.eval.max_tasks:
+        evals["test"] = config.eval.max_tasks
+
+    if training and not train:
+        raise UsageError("data.train is required: a file, a folder or a hub id.")
+    if training and agent_makes_tasks and not (config.steps or config.islands.syncer):
+        raise UsageError("steps is required, since without data.train there are no epochs.")
+    if not training and not evals and not data.holdout:
+        advice = "or else eval.max_tasks" if agent_makes_tasks else "a file, a folder or a hub id"
+        raise UsageError(f"data.eval is required: {advice}.")
+    evaluated = train if data.holdout else evals.values()
+    if not config.is_scored and not all(map(_own_agent, evaluated)):
+        raise UsageError("data.eval needs agent.reward, to score the model by.")
+    return train, evals
+
+
+def _own_agent(source: TaskSource) -> AgentConfig | None:
+    return source.agent if isinstance(source, Source) else None

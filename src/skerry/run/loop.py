@@ -1,45 +1,43 @@
-"""The whole training loop."""
+"""The training loop. It is the same for RL, SFT, a replay and an island: only the source of batches differs."""
 
-import time
-
-from skerry.run.training_run import TrainingRun
+from skerry.algorithms.algorithm import Algorithm
+from skerry.config import Config
+from skerry.rollout.batch_source import BatchSource
+from skerry.run.chores import Chores
+from skerry.run.engine_sync import EngineSync
+from skerry.run.step_recorder import StepRecorder
+from skerry.training.client import TrainerClient
+from skerry.training.optimizer import learning_rates
 from skerry.training.step import train_step
 
 
-async def train(run: TrainingRun) -> None:
-    try:
-        await run.between_steps()
-        while await _step(run):
-            await run.between_steps()
-        await run.between_steps(last=True)
-        await run.finish()
-    except Exception as error:
-        raise await run.stop(error) from error.__cause__
+async def train(
+    config: Config,
+    source: BatchSource,
+    algorithm: Algorithm,
+    trainer: TrainerClient,
+    engine: EngineSync,
+    recorder: StepRecorder,
+    chores: Chores,
+) -> None:
+    """Take steps until the source has no batch left."""
+    while True:
+        await chores.between_steps()  # evaluate and save, when either is due
 
+        step = recorder.begin_step()
+        groups = await source.next_batch()
+        if not groups:
+            break
 
-async def _step(run: TrainingRun) -> bool:
-    """Train on one batch. False if there is none left."""
-    engine, trainer, step = run.engine, run.trainer, run.ledger.step + 1
-    started = time.perf_counter()
-    groups = await run.rollouts.next_batch()
-    if not groups:
-        return False
-    waited = time.perf_counter() - started
-    batch = run.algorithm.build_batch(groups)
-    if engine:
-        await run.stop_signal.guard(engine.yield_device())
-    carry_over = run.carry_over(groups)
-    report = await train_step(trainer, run.algorithm, batch, run.learning_rates())
-    seconds = {"wait": waited, "train": time.perf_counter() - started - waited}
-    try:
-        run.ownership.check()
-        if run.island:
-            seconds |= await run.island.take_news()
-        if engine:
-            await run.stop_signal.guard(engine.load(trainer.weights(), version=step))
-    finally:
-        # The weights have changed, so the books must say so even if the engine has died.
-        run.tape.write("rl_rollout_carry_over", step=step, **carry_over)
-        run.ledger.train(groups, report=report, seconds={"step": time.perf_counter() - started} | seconds)
-    run.divergence.feed({"event": "step_trained", "report": report})
-    return True
+        await engine.yield_device()
+        step.begin_training(groups)
+        batch = algorithm.build_batch(groups)
+        rates = learning_rates(config, *source.progress())
+        report = await train_step(trainer, algorithm, batch, rates)
+
+        # The weights have changed, so the step is recorded even if what follows fails.
+        with step.recording(report):
+            step.add_seconds(await source.after_update())
+            await engine.load(trainer.weights(), version=step.number)
+
+    await chores.finish()

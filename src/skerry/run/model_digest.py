@@ -13,7 +13,7 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safeten
 
 
 def model_digest(model: str, setting: str = "model") -> str:
-    """`model` is a folder or a hub id."""
+    """A digest of the weights in a folder, or under a hub id. An error names `setting`."""
     try:
         paths = _weight_files(model)
     except (OSError, ValueError) as error:

@@ -9,10 +9,10 @@ from pathlib import Path
 import filelock
 
 from skerry.errors import RunError, UsageError
-from skerry.storage import event_log
+from skerry.storage.event_reader import LOG_FILE
 from skerry.workers.stop_signal import StopSignal
 
-OURS = ("config.toml", "episodes", "checkpoints", "model", "adapter", "island")
+RUN_FILES = ("config.toml", "episodes", "checkpoints", "model", "adapter", "island")
 WATCH_SECONDS = 1
 
 
@@ -35,6 +35,7 @@ class Ownership:
         self._held[self.path / name] = descriptor
 
     def check(self) -> None:
+        """Raise if the folder is no longer this run's."""
         if not all(_is_still_at(path, descriptor) for path, descriptor in self._held.items()):
             raise FolderLost(
                 f"{self.path} was deleted, moved or replaced while the run went on. "
@@ -57,15 +58,15 @@ class Ownership:
 
 @contextmanager
 def locked(output: str | None) -> Iterator[Ownership]:
+    """Make the folder if need be, and keep other runs out of it."""
     if output is None:
         raise UsageError('output is required: the run\'s folder, such as "runs/first".')
     path = Path(output)
     with ExitStack() as stack:
         ownership = Ownership(path, stack)
         try:
-            if not (path / event_log.TAPE_FILE).exists() and (
-                taken := [name for name in OURS if (path / name).exists()]
-            ):
+            taken = [name for name in RUN_FILES if (path / name).exists()]
+            if taken and not (path / LOG_FILE).exists():
                 raise UsageError(f"output: {path} is not a run's folder, and its {taken[0]} would be overwritten.")
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path / ".lock", timeout=0))

@@ -1,10 +1,10 @@
-"""The side of a run that generates: the tokenizer, the engine, and players for training and evaluation."""
+"""The source of episodes in RL: the engine, and the agents that sample from it."""
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from skerry.agents.group_runner import GroupRunner
 from skerry.agents.own_loop import OwnLoopAgent
@@ -14,88 +14,143 @@ from skerry.chat.messages import normalise, opening
 from skerry.chat.tool_calls import CallParser
 from skerry.config import Config
 from skerry.data.tasks import TaskSet
-from skerry.engines.protocol import Sampling
+from skerry.engines.protocol import Engine, Sampling
 from skerry.errors import BadMessages, MediaUnresolved, UsageError
 from skerry.records import Group, derive_seed
-from skerry.rollout.evaluation import evaluate
+from skerry.rollout.evaluation import EvaluationResult, evaluate
+from skerry.rollout.plan import PlayGroup
 from skerry.run.engines import RunContext, start_embedded
+from skerry.run.episode_source import EvaluationContext
 from skerry.run.inputs import Inputs
 from skerry.run.model_files import ModelFiles
-
-Play = Callable[[Group], Awaitable[None]]
+from skerry.storage.events import Evaluated
+from skerry.storage.reports import GroupSummary
 
 
 class RolloutRunner:
+    """An `EpisodeSource` that plays tasks. Making it checks that the first task of each set can be rendered."""
+
+    engine: Engine  # once it has started
+
     def __init__(self, config: Config, inputs: Inputs, files: ModelFiles) -> None:
-        self._config, self._files, self.casts, self.eval_sets = config, files, inputs.casts, inputs.eval_sets
-        self._parsers = [CallParser(files.renderer, cast.config) for cast in self.casts]
+        self.eval_sets = inputs.eval_sets
+        self._config = config
+        self._files = files
+        self._setups = inputs.setups
+        self._parsers = [CallParser(files.renderer, setup.config) for setup in self._setups]
         for tasks in [*inputs.train_sets, *inputs.eval_sets.values()]:
-            self._try_template(tasks)
+            self._check_template(tasks)
+
+    @property
+    def cleanup_seconds(self) -> float:
+        # Twice, since an environment's step is interrupted first, and then the environment is closed.
+        return 2 * max(setup.config.cleanup_seconds for setup in self._setups)
 
     async def start(
-        self, stage: RunContext, is_trained: bool = False, checkpoint: Path | None = None, version: int = 0
+        self, context: RunContext, is_trained: bool = False, checkpoint: Path | None = None, version: int = 0
     ) -> None:
-        config, stack, spec, tokenizer = self._config, stage.stack, self._files.spec, self._files.renderer.tokenizer
+        """Start the agents' workers and the engine. An embedded one has the weights of `checkpoint`, if given."""
         # An agent may catch the error, and its episode would then only be dropped.
-        self._files.renderer.on_refusal = stage.stop_signal.set
-        if served := [cast.agent for cast in self.casts if isinstance(cast.agent, OwnLoopAgent)]:
-            from skerry.agents.gateway.server import Gateway  # only such runs wait for its imports
+        self._files.renderer.on_refusal = context.stop_signal.set
+        await self._start_gateway(context)
+        for setup in self._setups:
+            await setup.start(context.stack)
 
-            gateway = Gateway(self._config.gateway, Path(self._config.model).name)
-            await gateway.start(stack)
-            for agent in served:
-                agent.gateway = gateway
-        for cast in self.casts:
-            await cast.start(stack)
-        if config.engine.backend == "embedded":
+        spec = self._files.spec
+        tokenizer = self._files.renderer.tokenizer
+        if self._config.engine.backend == "embedded":
             spec = spec.saved_in(checkpoint) if checkpoint else spec
-            self.engine = await start_embedded(config, spec, tokenizer, version, stage)
+            self.engine = await start_embedded(self._config, spec, tokenizer, version, context)
         else:
-            from skerry.run.servers import start_remote
+            from skerry.run.servers import start_remote  # only such runs wait for its imports
 
-            self.engine = await start_remote(config, spec, tokenizer, is_trained, stage)
+            self.engine = await start_remote(self._config, spec, tokenizer, is_trained, context)
 
-    def training_player(self) -> Play:
+    def play_for_training(self) -> PlayGroup:
         rollout = self._config.rollout
         sampling = Sampling(rollout.max_new_tokens, rollout.temperature, is_for_training=True)
-        player = self._player(rollout.group_size, self._config.seed, sampling)
+        play = self._play_with(sampling, rollout.group_size, self._config.seed)
 
-        async def play(group: Group) -> None:
-            await player(group)
+        async def play_and_penalise(group: Group) -> None:
+            await play(group)
             penalise_length(group, self._config.algorithm, rollout, self.engine.capacity)
 
-        return play
+        return play_and_penalise
+
+    def set_progress(self, step: int, steps: int) -> None:
+        for setup in self._setups:
+            setup.rewards.trainer_state = {"global_step": step, "max_steps": steps}
+
+    async def evaluate_version(self, name: str, version: int, context: EvaluationContext) -> Evaluated:
+        groups, notice = await self.evaluate(name, version, context.store, context.show_status)
+        if notice:
+            context.notice(notice)
+        # What it left in the cache would change the next step's rounding, which a resume could not repeat.
+        await self.engine.load(None, version)
+        return Evaluated(version=version, set=name, groups=groups)
 
     async def evaluate(
-        self, name: str, version: int, keep: Callable[[Group], dict[str, Any]], status: Callable[[str], None]
-    ) -> tuple[list[dict[str, Any]], str | None]:
-        config, rollout, tasks = self._config.eval, self._config.rollout, self.eval_sets[name]
-        by_default = (
-            0.0 if config.group_size == 1 and config.top_k is None and config.top_p == 1 else rollout.temperature
+        self, name: str, version: int, summarize: Callable[[Group], GroupSummary], show_status: Callable[[str], None]
+    ) -> EvaluationResult:
+        """Play an evaluation set with the settings of [eval]."""
+        config = self._config.eval
+        tasks = self.eval_sets[name]
+        seed = derive_seed(self._config.seed, "eval", name)
+        return await evaluate(
+            name,
+            tasks,
+            count=min(len(tasks), config.max_tasks or len(tasks)),
+            version=version,
+            play=self._play_with(self._eval_sampling(), config.group_size, seed),
+            groups_at_once=math.ceil(self._config.rollout.max_concurrent_episodes / config.group_size),
+            summarize=summarize,
+            show_status=show_status,
         )
-        sampling = Sampling(
-            config.max_new_tokens or rollout.max_new_tokens,
-            by_default if config.temperature is None else config.temperature,
-            config.top_k,
-            config.top_p,
-            config.repetition_penalty,
-        )
-        player = self._player(config.group_size, derive_seed(self._config.seed, "eval", name), sampling)
-        count, at_once = min(len(tasks), config.max_tasks or len(tasks)), rollout.max_concurrent_episodes
-        return await evaluate(name, tasks, count, version, player, -(-at_once // config.group_size), keep, status)
 
-    def _player(self, group_size: int, seed: int, sampling: Sampling) -> Play:
-        rollout, files = self._config.rollout, self._files
-        sampling = dataclasses.replace(sampling, stop_ids=files.stop_ids, stop=tuple(rollout.stop))
-        slots, players = asyncio.Semaphore(rollout.max_concurrent_episodes), []
-        for cast, parser in zip(self.casts, self._parsers, strict=True):
-            limits = (self.engine.capacity, cast.config.max_turns, rollout.max_episode_tokens)
-            sampler = Sampler(self.engine, files.renderer, parser, sampling, *limits)
-            players.append(GroupRunner(cast.agent, sampler, cast.rewards, cast.config, group_size, seed, slots))
-        return lambda group: players[group.task.cast].play(group)
+    async def _start_gateway(self, context: RunContext) -> None:
+        """Start the gateway, if an agent has its own loop."""
+        agents = [setup.agent for setup in self._setups if isinstance(setup.agent, OwnLoopAgent)]
+        if not agents:
+            return
+        from skerry.agents.gateway.server import Gateway  # only such runs wait for its imports
 
-    def _try_template(self, tasks: TaskSet) -> None:
-        agent, renderer, task = self.casts[tasks.cast].agent, self._files.renderer, tasks.task(0, 0)
+        gateway = Gateway(self._config.gateway, Path(self._config.model).name)
+        await gateway.start(context.stack)
+        for agent in agents:
+            agent.gateway = gateway
+
+    def _eval_sampling(self) -> Sampling:
+        config, rollout = self._config.eval, self._config.rollout
+        temperature = config.temperature
+        if temperature is None:
+            is_greedy = config.group_size == 1 and config.top_k is None and config.top_p == 1
+            temperature = 0.0 if is_greedy else rollout.temperature
+        max_new_tokens = config.max_new_tokens or rollout.max_new_tokens
+        return Sampling(max_new_tokens, temperature, config.top_k, config.top_p, config.repetition_penalty)
+
+    def _play_with(self, sampling: Sampling, group_size: int, seed: int) -> PlayGroup:
+        """The function that plays a group, with the agent that its task belongs to."""
+        rollout = self._config.rollout
+        sampling = dataclasses.replace(sampling, stop_ids=self._files.stop_ids, stop=tuple(rollout.stop))
+        slots = asyncio.Semaphore(rollout.max_concurrent_episodes)
+        runners = []
+        for setup, parser in zip(self._setups, self._parsers, strict=True):
+            sampler = Sampler(
+                self.engine,
+                self._files.renderer,
+                parser,
+                sampling,
+                max_context_tokens=self.engine.capacity,
+                max_turns=setup.config.max_turns,
+                max_episode_tokens=rollout.max_episode_tokens,
+            )
+            runners.append(GroupRunner(setup.agent, sampler, setup.rewards, setup.config, group_size, seed, slots))
+        return lambda group: runners[group.task.setup].play(group)
+
+    def _check_template(self, tasks: TaskSet) -> None:
+        agent = self._setups[tasks.setup].agent
+        renderer = self._files.renderer
+        task = tasks.task(0, 0)
         if tasks.has_chats and not renderer.has_template:
             raise UsageError(
                 "The prompts are chats, but the model has no chat template. Set chat_template to a Jinja file."
@@ -106,7 +161,7 @@ class RolloutRunner:
             if agent.needs_prompt or agent.tools:
                 renderer.render(normalise(opening(task, agent.system), {}), agent.tools)
             if agent.tools:
-                self._parsers[tasks.cast].check()
+                self._parsers[tasks.setup].check()
         except MediaUnresolved:
             pass  # one bad image costs one task
         except BadMessages as error:

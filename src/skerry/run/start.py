@@ -17,10 +17,10 @@ from skerry.run import changes
 from skerry.run.changes import Effect, digest_of
 from skerry.run.inputs import Inputs
 from skerry.run.model_digest import model_digest
-from skerry.run.sft_source import SftSource
+from skerry.run.sft_data import SftData
 from skerry.storage import event_log
 
-Fixed = dict[str, Any]
+Fixed = dict[str, Any]  # JSON values, by a setting's key or by a name for something that settings lead to
 
 HELD_OUT = "the choice of held-out rows"
 SAVED_ROWS = "data.train as saved"
@@ -34,18 +34,19 @@ REASONS = {
 }
 
 
-class Start:
+class RunStart:
     """What a start of `skerry train` or `skerry sft` was given, in the forms that a resume compares."""
 
-    def __init__(self, config: Config, inputs: Inputs | SftSource | Recording, began_in_format_1: bool) -> None:
+    def __init__(self, config: Config, inputs: Inputs | SftData | Recording, began_in_format_1: bool) -> None:
         self.config = config
         self.began_in_format_1 = began_in_format_1
         self._inputs = inputs
         self.train_sets = [] if isinstance(inputs, Recording) else inputs.train_sets
         eval_sets = {} if isinstance(inputs, Recording) else inputs.eval_sets
         self._eval_contents = {name: _content(tasks) for name, tasks in eval_sets.items()}
+        setups = inputs.setups if isinstance(inputs, Inputs) else []
         self.settings = changes.flatten(loading.plain(config)) | {
-            changes.CODE: digest_of([cast.code_digest for cast in inputs.casts] if isinstance(inputs, Inputs) else []),
+            changes.CODE: digest_of([setup.code_digest for setup in setups]),
             changes.TEMPLATE: template_digest(config),
             changes.TRAIN_TASKS: digest_of(self.data),
             changes.EVAL_TASKS: digest_of(self._eval_contents),
@@ -56,10 +57,10 @@ class Start:
         """What would corrupt the run if it changed. It reads the model's weights, so ask only when it is needed."""
         config = self.config
         fixed = {
-            "command": "sft" if isinstance(self._inputs, SftSource) else "train",
+            "command": "sft" if isinstance(self._inputs, SftData) else "train",
             **fixed_weights(config),
             "islands.name": config.islands.name,
-            "replay": config.replay and digest_of(event_log.first_event(Path(config.replay)).get("time")),
+            "replay": config.replay and digest_of(event_log.read_first_start(Path(config.replay)).time),
             "data.train": digest_of(self.data),
             "data.holdout": config.data.holdout,
         }
@@ -76,7 +77,8 @@ class Start:
     @property
     def data(self) -> list[Any]:
         """What the order of tasks is made from."""
-        return [*(tasks.fingerprint for tasks in self.train_sets), *(s.weight for s in self.config.data.train)]
+        fingerprints = [tasks.fingerprint for tasks in self.train_sets]
+        return [*fingerprints, *(source.weight for source in self.config.data.train)]
 
     @property
     def sampling(self) -> str:
@@ -94,6 +96,7 @@ class Start:
         }
 
     def _own_agent(self, eval_set: str) -> str:
+        """A digest of the agent that an evaluation set has for itself."""
         prefix = f"data.eval.{eval_set}."
         own = {key.removeprefix(prefix): value for key, value in self.settings.items() if key.startswith(prefix)}
         return changes.digest({key: value for key, value in own.items() if key.startswith("agent.")}, Effect.EPISODE)
@@ -119,11 +122,13 @@ def fixed_weights(config: Config) -> Fixed:
 
 
 def template_digest(config: Config) -> str | None:
+    """A digest of the file that `chat_template` names, if it names one."""
     path = config.chat_template
     return digest_of(Path(path).read_bytes().hex()) if path and os.path.isfile(path) else None
 
 
 def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
+    """Raise if something that both have has changed."""
     has_same_rows = SAVED_ROWS in now and before.get(SAVED_ROWS) == now[SAVED_ROWS]
     for key, value in now.items():
         if key == SAVED_ROWS or (key == "data.train" and has_same_rows):  # one of the two digests is enough

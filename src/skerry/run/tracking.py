@@ -11,28 +11,31 @@ from skerry.telemetry.trackers import Tracker
 from skerry.workers import open_files
 from skerry.workers.rpc import ProcessClient
 
-EVERY_SECONDS, LAST_SECONDS = 5, 60
+FEED_EVERY_SECONDS = 5
+LAST_FEED_SECONDS = 60  # that the end of a run waits for a tracker
 
 
 def track(config: TrackersConfig, folder: Path, stack: AsyncExitStack, say: Callable[[str], None]) -> None:
+    """Start the trackers that the settings name. They get the run's last events as `stack` closes."""
     open_files.raise_limit()  # here too, for a run that has no workers
     for name, project in config.chosen().items():
-        is_over = asyncio.Event()
-        stack.push_async_callback(_finish, asyncio.create_task(_feed(name, folder, project, is_over, say)), is_over)
+        run_is_over = asyncio.Event()
+        feeding = asyncio.create_task(_feed(name, folder, project, run_is_over, say))
+        stack.push_async_callback(_finish, feeding, run_is_over)
 
 
 async def _feed(
-    name: str, folder: Path, project: str | None, is_over: asyncio.Event, say: Callable[[str], None]
+    name: str, folder: Path, project: str | None, run_is_over: asyncio.Event, say: Callable[[str], None]
 ) -> None:
     try:
         async with AsyncExitStack() as stack:
-            host = await ProcessClient.start(Tracker, folder, project)
-            stack.push_async_callback(host.close)
-            while not is_over.is_set():
-                await host.call_by_name("feed")
+            tracker = await ProcessClient.start(Tracker, folder, project)
+            stack.push_async_callback(tracker.close)
+            while not run_is_over.is_set():
+                await tracker.call(Tracker.feed)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(is_over.wait(), EVERY_SECONDS)
-            await host.call_by_name("feed", True)
+                    await asyncio.wait_for(run_is_over.wait(), FEED_EVERY_SECONDS)
+            await tracker.call(Tracker.feed, is_last=True)
     except (Exception, asyncio.CancelledError) as error:
         cause = (str(error).strip() or "it did not finish in time").splitlines()[-1]
         say(
@@ -40,8 +43,8 @@ async def _feed(
         )
 
 
-async def _finish(feeding: asyncio.Task[None], is_over: asyncio.Event) -> None:
-    is_over.set()
-    await asyncio.wait([feeding], timeout=LAST_SECONDS)
+async def _finish(feeding: asyncio.Task[None], run_is_over: asyncio.Event) -> None:
+    run_is_over.set()
+    await asyncio.wait([feeding], timeout=LAST_FEED_SECONDS)
     feeding.cancel()
     await asyncio.wait([feeding])

@@ -1,131 +1,237 @@
-"""What became of each group, by the event log, and the audit that checks it."""
+"""The audit: it checks that each group that a run started was trained, dropped with a reason, or is still pending."""
 
 from collections import Counter
-from collections.abc import Iterable
-from operator import itemgetter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, NotRequired, TypedDict
 
 from skerry.storage import episode_store
-from skerry.storage.event_log import Event
+from skerry.storage.episode_store import Place, StoredGroups
+from skerry.storage.events import (
+    DamagedLine,
+    ElasticJoin,
+    Evaluated,
+    Event,
+    GroupDropped,
+    GroupSettled,
+    GroupStarted,
+    ProgressDiscarded,
+    RunFinished,
+    RunResumed,
+    StepTrained,
+)
+
+
+class FateCounts(TypedDict):
+    """How many groups, or episodes, were started, and what became of them."""
+
+    started: int
+    trained: int
+    pending: int
+    dropped: dict[str, int]  # by reason
+
+
+class AuditReport(TypedDict):
+    """What `skerry audit` prints."""
+
+    tasks: NotRequired[dict[str, int]]  # only for a pool of islands: its tasks by fate
+    groups: FateCounts
+    episodes: FateCounts
+    balanced: bool  # whether there are no problems
+    problems: list[str]
+
+
+class GroupStart(NamedTuple):
+    """What a group was started with."""
+
+    task: int  # its position in the task order
+    size: int  # how many episodes
+
+
+class GroupEnd(NamedTuple):
+    """The end of a group: it was trained in `step`, or dropped while that step's batch was being collected."""
+
+    group: str
+    step: int
+    drop_reason: str | None  # None if it was trained
 
 
 class GroupAudit:
-    """The fate of each group of a run.
+    """The fate of each group of one run, from the events that it is fed.
 
     It keeps no more of an event than it needs, so that a long run opens quickly.
     """
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.started: dict[str, tuple[int, int]] = {}  # each group's task and size
-        self.stored: dict[str, int] = {}  # where the settled ones are
-        self.evaluated: list[episode_store.Place] = []
-        self.ends: list[tuple[str, int, str | None]] = []  # group, step, and the drop reason unless it was trained
-        self.problems: list[str] = []
-        self.island: str | None = None
-        self._own_drops: dict[str, list[str]] = {}  # of episodes
-        self._step = 0
+        self.started: dict[str, GroupStart] = {}  # by group
+        self.stored: dict[str, int] = {}  # each settled group's offset in the training store
+        self.ends: list[GroupEnd] = []
+        self.island: str | None = None  # the run's id in its pool, if it is an island
+        self._evaluated: list[Place] = []
+        self._episode_drops: dict[str, list[str]] = {}  # by group: the reasons of episodes that were dropped singly
+        self._problems: list[str] = []
+        self._last_step = 0
         self._cut_off: list[str] = []  # groups that were running when the run last stopped
+
         for event in events:
             self.feed(event)
 
     @property
     def pending(self) -> list[str]:
-        ended = {group for group, _, _ in self.ends}
-        return [group for group in self.started if group not in ended]
+        """The groups that have started and not ended."""
+        return self._not_ended(self.started)
 
     def feed(self, event: Event) -> None:
-        match event["event"]:
-            case "group_started":
-                if (group := event["group"]) in self.started:
-                    self.problems.append(f"group {group} was started twice")
-                self.started[group] = event["task"], event["size"]
-            case "group_settled":
-                self.stored[event["group"]], reasons = event["stored"], event["drop_reason"]
-                if any(reasons):
-                    self._own_drops[event["group"]] = [*filter(None, reasons)]
-                if len(reasons) != self.started.get(event["group"], (0, len(reasons)))[1]:
-                    self.problems.append(f"group {event['group']} settled with another number of episodes")
-            case "group_dropped":
-                self.ends.append((event["group"], self._step + 1, event["reason"]))
-            case "step_trained":
-                if event["step"] != self._step + 1:
-                    self.problems.append(f"step {event['step']} follows step {self._step}")
-                self._step = step = event["step"]
-                self.ends += [(group, step, None) for group in event["groups"]]
-                if self._cut_off:
-                    self._expect_ended(self._cut_off, "was cut off by a stop, and the resume did not drop it")
-                    self._cut_off = []
-            case "evaluated":
-                self.evaluated += episode_store.evaluated_places(event)
-            case "run_resumed":
+        """Take the run's next event."""
+        match event:
+            case GroupStarted():
+                self._start(event)
+            case GroupSettled():
+                self._settle(event)
+            case GroupDropped():
+                self.ends.append(GroupEnd(event.group, self._last_step + 1, event.reason))
+            case StepTrained():
+                self._train(event)
+            case Evaluated():
+                self._evaluated += episode_store.evaluated_places(event)
+            case RunResumed():
                 self._cut_off = [group for group in self.started if group not in self.stored]
-            case "run_finished":
+            case RunFinished():
                 self._expect_ended(self.started, "was neither trained nor dropped when the run finished")
-            case "damaged":
-                self.problems.append(event["text"].removesuffix("."))
-            case "elastic_join":
-                self.island = event["island"]
-            case "progress_discarded":
-                self.discard(event["after_step"], "unmerged")
+            case DamagedLine():
+                self._problems.append(event.text.removesuffix("."))
+            case ElasticJoin():
+                self.island = event.island
+            case ProgressDiscarded():
+                self.discard(event.after_step, "unmerged")
 
-    def place(self, group: str) -> episode_store.Place | None:
-        """Where the group is stored, if it settled."""
-        return episode_store.Place(self.stored[group], group) if group in self.stored else None
+    def place(self, group: str) -> Place | None:
+        """Where the group is stored, or None if it has not settled."""
+        if group not in self.stored:
+            return None
+        return Place(self.stored[group], group)
 
     def check_stores(self, folder: Path) -> None:
         """Add to the problems each damaged line of the run's stores, and each group that is not where it should be."""
-        settled = (episode_store.Place(offset, group) for group, offset in self.stored.items())
-        self.problems += episode_store.StoredGroups(folder, "train").faults(settled)
-        self.problems += episode_store.StoredGroups(folder, "eval").faults(self.evaluated)
+        settled = (Place(offset, group) for group, offset in self.stored.items())
+        self._problems += StoredGroups(folder, "train").problems(settled)
+        self._problems += StoredGroups(folder, "eval").problems(self._evaluated)
 
     def discard(self, after_step: int, fate: str) -> None:
-        """An island's steps that the syncer has not taken are in no surviving weights."""
-        self.ends = [(group, step, why or (fate if step > after_step else None)) for group, step, why in self.ends]
+        """Give the groups that were trained after a step another fate.
+
+        This is for an island's steps that the syncer has not taken, since no surviving weights hold them.
+        """
+        # A new list, so that a shallow copy of the audit can be changed alone.
+        self.ends = [
+            end._replace(drop_reason=fate) if end.drop_reason is None and end.step > after_step else end
+            for end in self.ends
+        ]
 
     def trained_tasks(self) -> list[int]:
-        return [self.started[group][0] for group, _, why in self.ends if why is None and group in self.started]
+        """The task of each trained group, as its position in the task order."""
+        return [self.started[group].task for group in self._trained_groups()]
 
-    def faults(self) -> list[str]:
-        problems = list(self.problems)
-        ends = Counter(map(itemgetter(0), self.ends))
-        problems += [f"group {group} ended {count} times" for group, count in ends.items() if count > 1]
-        problems += [f"group {group} ended but was never started" for group in ends if group not in self.started]
-        unsettled = [group for group, _, reason in self.ends if reason is None and group not in self.stored]
-        problems += [f"group {group} was trained before it settled" for group in unsettled if group in self.started]
-        tasks = Counter(self.trained_tasks())
-        return problems + [f"task {task} was trained {count} times" for task, count in tasks.items() if count > 1]
+    def problems(self) -> list[str]:
+        """All that does not add up, in words."""
+        problems = list(self._problems)
+
+        end_counts = Counter([end.group for end in self.ends])
+        problems += [f"group {group} ended {count} times" for group, count in end_counts.items() if count > 1]
+        problems += [f"group {group} ended but was never started" for group in end_counts if group not in self.started]
+
+        unsettled = [group for group in self._trained_groups() if group not in self.stored]
+        problems += [f"group {group} was trained before it settled" for group in unsettled]
+
+        task_counts = Counter(self.trained_tasks())
+        problems += [f"task {task} was trained {count} times" for task, count in task_counts.items() if count > 1]
+        return problems
 
     def counts(self) -> tuple[Counter[str], Counter[str]]:
-        """Groups and episodes by fate: "started", "trained", "pending" or a drop reason."""
-        fates = [(group, reason or "trained") for group, _, reason in self.ends]
-        fates += [(group, "pending") for group in self.pending]
-        groups = Counter(fate for _, fate in fates) + Counter(started=len(self.started))
-        episodes = Counter(started=sum(size for _, size in self.started.values()))
-        for (fate, size), count in Counter((fate, self.started.get(g, (0, 0))[1]) for g, fate in fates).items():
-            episodes[fate] += size * count
-        for group, fate in fates if self._own_drops else ():
-            if own := self._own_drops.get(group):
-                episodes.update(own)
-                episodes[fate] -= len(own)
-        return groups, +episodes
+        """How many groups, and how many episodes, have each fate: "started", "trained", "pending" or a drop reason."""
+        groups_by_fate: dict[str, list[str]] = {"pending": self.pending}
+        for end in self.ends:
+            groups_by_fate.setdefault(end.drop_reason or "trained", []).append(end.group)
+
+        group_counts = Counter(started=len(self.started))
+        episode_counts = Counter(started=self._count_episodes(self.started))
+        for fate, groups in groups_by_fate.items():
+            # An episode that was dropped singly keeps its own reason, whatever became of its group.
+            own_reasons = [reason for group in groups for reason in self._episode_drops.get(group, ())]
+            group_counts[fate] += len(groups)
+            episode_counts[fate] += self._count_episodes(groups) - len(own_reasons)
+            episode_counts.update(own_reasons)
+
+        return group_counts, Counter({fate: count for fate, count in episode_counts.items() if count > 0})
+
+    def _start(self, event: GroupStarted) -> None:
+        if event.group in self.started:
+            self._problems.append(f"group {event.group} was started twice")
+        self.started[event.group] = GroupStart(event.task, event.size)
+
+    def _settle(self, event: GroupSettled) -> None:
+        self.stored[event.group] = event.stored
+        if any(event.drop_reason):
+            self._episode_drops[event.group] = [reason for reason in event.drop_reason if reason]
+
+        start = self.started.get(event.group)
+        if start is not None and start.size != len(event.drop_reason):
+            self._problems.append(f"group {event.group} settled with another number of episodes")
+
+    def _train(self, event: StepTrained) -> None:
+        if event.step != self._last_step + 1:
+            self._problems.append(f"step {event.step} follows step {self._last_step}")
+        self._last_step = event.step
+        self.ends += [GroupEnd(group, event.step, None) for group in event.groups]
+
+        if self._cut_off:
+            self._expect_ended(self._cut_off, "was cut off by a stop, and the resume did not drop it")
+            self._cut_off = []
+
+    def _trained_groups(self) -> list[str]:
+        """The groups that were trained, less any whose start is not known."""
+        return [end.group for end in self.ends if end.drop_reason is None and end.group in self.started]
+
+    def _count_episodes(self, groups: Iterable[str]) -> int:
+        return sum(self.started[group].size for group in groups if group in self.started)
+
+    def _not_ended(self, groups: Iterable[str]) -> list[str]:
+        ended = {end.group for end in self.ends}
+        return [group for group in groups if group not in ended]
 
     def _expect_ended(self, groups: Iterable[str], otherwise: str) -> None:
-        ended = {*map(itemgetter(0), self.ends)}
-        self.problems += [f"group {group} {otherwise}" for group in groups if group not in ended]
+        self._problems += [f"group {group} {otherwise}" for group in self._not_ended(groups)]
 
 
-def audit(runs: dict[str, GroupAudit]) -> dict[str, Any]:
-    """The groups and episodes of these runs by fate, and what does not add up."""
-    totals = {"groups": Counter[str](), "episodes": Counter[str]()}
-    problems = [f"{run}: {problem}" for run, books in runs.items() for problem in books.faults()]
-    for books in runs.values():
-        for total, counts in zip(totals.values(), books.counts(), strict=True):
-            total.update(counts)
-    report: dict[str, Any] = {}
-    for unit, counts in totals.items():
-        if counts["started"] != counts.total() - counts["started"]:
+def audit(runs: Mapping[str, GroupAudit]) -> AuditReport:
+    """The joint report of these runs, which are given by the names that their problems are listed under."""
+    problems: list[str] = []
+    groups: Counter[str] = Counter()
+    episodes: Counter[str] = Counter()
+    for name, run in runs.items():
+        problems += [f"{name}: {problem}" for problem in run.problems()]
+        group_counts, episode_counts = run.counts()
+        groups.update(group_counts)
+        episodes.update(episode_counts)
+
+    for unit, counts in (("groups", groups), ("episodes", episodes)):
+        accounted_for = counts.total() - counts["started"]
+        if counts["started"] != accounted_for:
             problems.append(f"the {unit} that were started are not those trained, dropped and pending")
-        report[unit] = {fate: counts.pop(fate, 0) for fate in ("started", "trained", "pending")}
-        report[unit]["dropped"] = dict(sorted(counts.items()))
-    return report | {"balanced": not problems, "problems": problems}
+
+    return AuditReport(
+        groups=_fate_counts(groups),
+        episodes=_fate_counts(episodes),
+        balanced=not problems,
+        problems=problems,
+    )
+
+
+def _fate_counts(counts: Counter[str]) -> FateCounts:
+    drop_reasons = sorted(counts.keys() - {"started", "trained", "pending"})
+    return FateCounts(
+        started=counts["started"],
+        trained=counts["trained"],
+        pending=counts["pending"],
+        dropped={reason: counts[reason] for reason in drop_reasons},
+    )

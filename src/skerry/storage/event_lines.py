@@ -47,6 +47,7 @@ def parse(line: bytes, path: Path) -> Line | None:
 
 
 def _parse_any(line: bytes, path: Path) -> Line | None:
+    """The slower way, for any line: a start, one with a copy in it, one of format 1, or a damaged one."""
     try:
         fields = msgspec.json.decode(line, type=dict[str, Any])
     except (ValueError, RecursionError):
@@ -65,6 +66,7 @@ def _parse_any(line: bytes, path: Path) -> Line | None:
 
 
 def _parse_sealed(line: bytes, fields: dict[str, Any]) -> Line | None:
+    """The content of a line that has a checksum, or None if the checksum or a type is wrong."""
     # A tool that passes the file through may change its spaces and line ends, which does no harm.
     if not (json_lines.is_intact(line) or json_lines.is_intact(json_values.dumps(fields) + b"\n")):
         return None
@@ -77,6 +79,7 @@ def _parse_sealed(line: bytes, fields: dict[str, Any]) -> Line | None:
 
 
 def _event_of(fields: dict[str, Any]) -> Event:
+    """The record for an event's JSON, from a line whose checksum is right."""
     kind = fields.get("event")
     if isinstance(kind, str) and kind not in KNOWN_KINDS:
         return UnknownEvent(kind, fields.get("time"))

@@ -1,12 +1,10 @@
 """A run's append-only event log: its writer, and the usual ways to read it. Every report is derived from it."""
 
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from skerry.storage import event_lines, events, json_lines, json_values
+from skerry.storage import event_lines, events, json_lines
 from skerry.storage.event_reader import LOG_FILE, EventReader, open_log
 from skerry.storage.events import (
     CheckpointSaved,
@@ -22,31 +20,24 @@ from skerry.storage.events import (
 
 # The meaning of later events depends on these, so the next line holds a copy in case their own is damaged.
 CopiedEvent = Start | PoolChange | ElasticJoin | ProgressDiscarded
+Listener = Callable[[LoggedEvent], None]
 
 
 class EventLog(json_lines.Log):
-    """The writer of a run's event log. `listener` is called with each event, once it is written."""
+    """The writer of a run's event log. Each of `listeners` is called with each event, once it is written."""
 
-    def __init__(self, folder: Path, listener: Callable[[Any], None] = lambda _: None) -> None:
+    def __init__(self, folder: Path, *listeners: Listener) -> None:
         super().__init__(folder / LOG_FILE)
-        self._listener = listener
+        self._listeners = listeners
         self._last_event = read_last_event(folder)
 
-    def write(self, event: LoggedEvent | str, **fields: Any) -> None:
+    def write(self, event: LoggedEvent) -> None:
         """Append an event. Once this returns, the event survives `kill -9`."""
-        if isinstance(event, str):  # TEMPORARY
-            fields = {"event": event, "time": round(time.time(), 3), **fields}
-            if event in STARTS:
-                fields = {"format": FORMAT, "step": 0, "steps": 0, "fixed": {}, "success_threshold": 1.0} | fields
-            if event == "step_trained" and "report" not in fields:
-                fields["report"] = dict(lr=0, losses=[], grad_norms=[], skipped_updates=0, token_sums={})
-                fields["report"] |= dict(packed_tokens=0, unpacked_tokens=0)
-                fields["seconds"] = dict(step=1, wait=0, train=1)
-            event = events.from_dict(fields)
         previous = self._last_event if isinstance(self._last_event, CopiedEvent) else None
         self.append(event_lines.encode(event, previous))
         self._last_event = event
-        self._listener(event)
+        for listener in self._listeners:
+            listener(event)
 
 
 def is_run(location: str) -> bool:
@@ -126,31 +117,3 @@ def _lost_start(following: events.Event | None) -> RunStarted:
         success_threshold=1.0,
         fixed={"command": "syncer"} if is_syncer else {},
     )
-
-
-# TEMPORARY: all that follows is the old interface, whose events are dicts.
-FORMAT = event_lines.FORMAT
-TAPE_FILE = LOG_FILE
-STARTS = ("run_started", "run_resumed")
-Event = dict[str, Any]
-
-
-def read(folder: Path, void_from: int | None = None) -> list[Event]:
-    return [json_values.of_record(event) for event in stream_events(folder, void_from)]
-
-
-def is_syncers(start: Any) -> bool:
-    return start.get("fixed", {}).get("command") == "syncer"
-
-
-def last_start(history: list[Event]) -> Event:
-    starts = (event for event in reversed(history) if "fixed" in event)
-    return next(starts, None) or json_values.of_record(_lost_start(None))
-
-
-def first_event(folder: Path) -> Event:
-    return json_values.of_record(read_first_start(folder))
-
-
-def last_event(folder: Path) -> Event:
-    return json_values.of_record(read_last_event(folder))

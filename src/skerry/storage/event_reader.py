@@ -52,14 +52,16 @@ class EventReader:
         return is_from_start, self._events(content, voids)
 
     def _rewind(self) -> None:
+        """Go back to the start of the log."""
         self._bytes_read = 0
         self._lines_read = 0
         self._next_offset = 0  # that the next line should have been written at
         self._last_sound: Event | None = None
-        self._follows_damage = False
-        self._is_damage_reported = False
+        self._follows_damage = False  # whether the last line was damaged
+        self._is_damage_reported = False  # whether the last damaged line was reported, which a void one is not
 
     def _unread_lines(self) -> bytes:
+        """The whole lines that have not been read yet. A last line without its end may still be being written."""
         with open_log(self._folder) as file:
             file.seek(self._bytes_read)
             content = file.read()

@@ -49,6 +49,11 @@ class RunStarted(Start, tag="run_started", kw_only=True):
 
     log_offset: Count | None = msgspec.field(default=None, name="tape_offset")  # a syncer writes it; it voids nothing
 
+    def as_resume(self, log_offset: int, changes: dict[str, list[Any]]) -> "RunResumed":
+        """The same facts, for a later start."""
+        fields: dict[str, Any] = msgspec.structs.asdict(self) | {"log_offset": log_offset}
+        return RunResumed(**fields, changes=changes)
+
 
 class RunResumed(Start, tag="run_resumed", kw_only=True):
     """A later start. It voids the events from `log_offset` up to itself, which followed its checkpoint."""
@@ -324,11 +329,3 @@ def time_of(event: Event | None) -> float | None:
     if event is None or isinstance(event, DamagedLine):
         return None
     return event.time
-
-
-def from_dict(event: Any) -> Any:  # TEMPORARY
-    if not isinstance(event, dict):
-        return event
-    from skerry.storage import json_values
-
-    return msgspec.convert(json_values.of_record(event), LoggedEvent | DamagedLine | UnknownEvent, strict=False)  # type: ignore

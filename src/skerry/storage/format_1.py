@@ -57,7 +57,7 @@ class StoredGroup(TypedDict):
     images: dict[str, str]
 
 
-def is_group(fields: Any) -> bool:
+def is_group(fields: object) -> bool:
     """Whether a line's JSON has the keys and types of a stored group."""
     try:
         msgspec.convert(fields, StoredGroup)
@@ -78,6 +78,7 @@ def event_of(fields: dict[str, Any]) -> LoggedEvent | None:
 
 
 def _is_plausible(event: LoggedEvent) -> bool:
+    """Whether the event's values fit each other, so that its metrics can be computed."""
     match event:
         case GroupSettled():
             return _covers_each_episode(event)

@@ -145,4 +145,4 @@ def _decode_logprobs(stored: Sequence[float | None]) -> list[float]:
 
 def _decode_branches(stored: list[list[Any]]) -> Sequence[list[Message]]:
     sequences = [[Piece(*piece) for piece in pieces] for pieces in stored]
-    return list(Branches(DeltaStore("", sequences)))  # TEMPORARY: no list() once reports make their own
+    return Branches(DeltaStore("", sequences))

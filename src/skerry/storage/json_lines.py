@@ -62,9 +62,11 @@ class Log:
         self._file.close()
 
     def _write(self, line: bytes) -> None:
+        """Write the whole line, or else leave no part of it."""
         if self._is_torn:
             self._file.truncate(self._whole_bytes)
             self._is_torn = False
+
         try:
             rest = memoryview(line)
             while rest:  # on a disk that is nearly full, a write takes only a part
@@ -77,6 +79,7 @@ class Log:
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
+        """Add the file's path to an `OSError`, which lacks it if it comes from an open file."""
         try:
             yield
         except OSError as error:
@@ -84,7 +87,7 @@ class Log:
 
 
 def _sealed(record: bytes, offset: int) -> bytes:
-    """The line for a JSON object."""
+    """The line for a JSON object: the object with the seal's two fields added."""
     body = b"%s%s%d" % (record[:-1], OFFSET_KEY, offset)
     return body + CRC_ENDING % zlib.crc32(body)
 
@@ -100,7 +103,10 @@ def sealed_offset(line: bytes) -> int:
 
 
 def end(path: Path) -> int:
-    """The offset of the file's next line. That is its size, unless damage has changed a line's length."""
+    """The offset of the file's next line. That is its size, unless damage has changed a line's length.
+
+    So it is counted on from the last intact line, which says where it was written.
+    """
     with mapped(path) as content:
         size = content.rfind(b"\n") + 1
         seal = content.rfind(CRC_KEY, 0, size)

@@ -18,14 +18,15 @@ LONGEST_BYTES = 1024  # longer ones are described by their size and digest
 LARGEST_ARRAY = 1024  # elements; larger ones are described by their shape
 LONGEST_DESCRIPTION = 1000  # characters, of an object that JSON has no form for
 MOST_INTEGER_BITS = 14_000  # Python refuses to print or parse longer ones
-DEEPEST = 100
-ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+DEEPEST = 100  # levels of nesting
+ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in an object's default text; it would differ from run to run
+# orjson hands these to `plain`, in place of using forms of its own.
 PASS_THROUGH = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
 # msgspec has forms of its own for these, which differ from those of `plain`.
 LEFT_TO_PLAIN = (bytes, bytearray, memoryview, datetime.datetime, datetime.time, datetime.timedelta)
 
 
-def dumps(value: Any, lone_surrogates: Literal["escape", "replace"] = "escape") -> bytes:
+def dumps(value: object, lone_surrogates: Literal["escape", "replace"] = "escape") -> bytes:
     """`plain(value)` as strict JSON, in UTF-8. Every line of the event log and the episode stores is encoded here.
 
     Half a surrogate pair is escaped, or replaced by a question mark for a parser that refuses such an escape.
@@ -47,7 +48,7 @@ def loads(text: bytes | str) -> Any:
     return json.loads(text, parse_constant=lambda _: None)
 
 
-def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
+def plain(value: object, within: tuple[int, ...] = ()) -> Any:
     """`value` made of JSON's types alone. It is for people and reports to read, and is never turned back.
 
     `within` holds the ids of the containers around it.
@@ -56,6 +57,7 @@ def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
         return value
     if id(value) in within or len(within) > DEEPEST:
         return "..."
+
     within = (*within, id(value))
     match value:
         case enum.Enum():
@@ -77,6 +79,7 @@ def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
             return sorted((plain(item, within) for item in value), key=json.dumps)
         case datetime.date() | datetime.time():
             return value.isoformat()
+
     try:
         return _plain_object(value, within)
     except Exception:  # a user's object may raise anything, and a step must not be lost for it
@@ -84,7 +87,10 @@ def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
 
 
 def _plain_object(value: Any, within: tuple[int, ...]) -> Any:
-    """Libraries' objects are known by their attributes, so that none of the libraries has to be imported."""
+    """The JSON form of a library's or a user's object.
+
+    Libraries' objects are known by their attributes, so that none of the libraries has to be imported.
+    """
     if hasattr(value, "shape") and hasattr(value, "tolist"):  # NumPy and torch
         return _plain_array(value, within)
     if hasattr(value, "getbands"):  # Pillow
@@ -97,6 +103,7 @@ def _plain_object(value: Any, within: tuple[int, ...]) -> Any:
 
 
 def _plain_array(array: Any, within: tuple[int, ...]) -> Any:
+    """A small array's values, or a large one's type and shape."""
     if math.prod(array.shape) > LARGEST_ARRAY:
         return {"array": str(array.dtype), "shape": list(array.shape)}
     if getattr(array.dtype, "kind", None) in ("M", "m"):  # as a list, times in nanoseconds would be bare integers
@@ -105,12 +112,14 @@ def _plain_array(array: Any, within: tuple[int, ...]) -> Any:
     return str(values) if type(values) is type(array) else plain(values, within)  # a long double stays one
 
 
-def _described_bytes(content: bytes) -> dict[str, Any]:
+def _described_bytes(content: bytes) -> dict[str, int | str]:
+    """The size, with the content if it is short and its digest otherwise."""
     if len(content) <= LONGEST_BYTES:
         return {"bytes": len(content), "base64": base64.b64encode(content).decode()}
     return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
 
 
-def _key(key: Any, within: tuple[int, ...]) -> str:
+def _key(key: object, within: tuple[int, ...]) -> str:
+    """A mapping's key as text, since JSON has no other keys."""
     name = plain(key, within)
     return name if isinstance(name, str) else json.dumps(name)

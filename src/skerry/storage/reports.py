@@ -4,7 +4,7 @@ A number that was not finite is stored as null. So it is NaN or infinite in a ne
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
@@ -17,21 +17,6 @@ class Record(msgspec.Struct, omit_defaults=True):
     A field that has its default value is not stored, and a stored key that is no field is ignored. So a new field
     needs a default, and then older and newer releases can read each other's logs.
     """
-
-    # TEMPORARY: these four let code that still expects a dict read a record.
-    def __getitem__(self, key: str) -> Any:
-        if key == "event":
-            return self.__struct_config__.tag
-        return getattr(self, "log_offset" if key == "tape_offset" else key)
-
-    def __contains__(self, key: str) -> bool:
-        return key == "event" or getattr(self, key, None) is not None
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def keys(self) -> tuple[str, ...]:
-        return self.__struct_fields__
 
 
 class GroupSummary(Record, kw_only=True):

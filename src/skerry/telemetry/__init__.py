@@ -1,1 +1,1 @@
-"""The tape, the stored episodes, and the reports that are derived from them."""
+"""Reports that are derived from a run's event log: metrics, the console, the diagnosis, trackers and the dashboard."""

@@ -1,4 +1,4 @@
-"""The live progress display, on standard error. Like every report, it knows only the tape's events."""
+"""The console: a command's messages and its progress bar, on standard error. It follows a run by its events."""
 
 import math
 import os
@@ -6,16 +6,34 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TextIO, cast
 
-from rich.console import Console as Terminal
+import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from skerry.errors import printable
-from skerry.storage.event_log import Event
+from skerry.storage.events import (
+    ElasticJoin,
+    Evaluated,
+    Event,
+    GroupDropped,
+    GroupSettled,
+    GroupStarted,
+    IslandRefused,
+    LossMeasured,
+    Notice,
+    PoolJoin,
+    PoolLeave,
+    RoundMerged,
+    Start,
+    StepTrained,
+)
 from skerry.telemetry.diagnosis import Diagnosis
-from skerry.telemetry.metrics import MetricsReader, Row
+from skerry.telemetry.metric_rows import Row
+from skerry.telemetry.metrics import MetricsReader
 
-QUIET_STEPS = 50
-COLUMNS = {
+QUIET_STEPS = 50  # a finding is repeated only after it has been absent for longer than this
+DROPPED_PREFIX = "rollout/dropped/"
+# The metrics in a step's line, each with its format.
+STEP_CELLS = {
     "rollout/episode_raw_reward": "reward {:.3f}",
     "rollout/response_len/mean": "length {:.1f}",
     "rollout/truncated_ratio": "cut off {:.0%}",
@@ -27,7 +45,7 @@ COLUMNS = {
 }
 
 
-class LastingStream:
+class FailSafeStream:
     """A standard stream that never fails: once its terminal or its reader is gone, it discards what is written."""
 
     def __init__(self, stream: TextIO, on_closed_pipe: Callable[[], None]) -> None:
@@ -38,11 +56,12 @@ class LastingStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
+        """Write and flush."""
         try:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            # On the descriptor, so that other writers and Python's last flush do not fail either.
+            # The descriptor itself is redirected, so that other writers and Python's last flush do not fail either.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
             if isinstance(error, BrokenPipeError):
@@ -50,19 +69,28 @@ class LastingStream:
         return len(text)
 
     def flush(self) -> None:
-        """Each write has flushed."""
+        """Do nothing, since each write has flushed."""
 
 
 class Console:
-    """What a command shows while it works. `on_closed_pipe` is called when the program that reads it has ended."""
+    """What a command shows while it works. As the event log's listener, it is called with each new event.
+
+    With `live`, a terminal also gets a progress bar. Without `stderr`, the text goes to standard output.
+    `on_closed_pipe` is called when the program that reads the text has ended.
+    """
 
     def __init__(
         self, live: bool = True, stderr: bool = True, on_closed_pipe: Callable[[], None] = lambda: None
     ) -> None:
-        stream = cast(TextIO, LastingStream(sys.stderr if stderr else sys.stdout, on_closed_pipe))
-        self._terminal = Terminal(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        stream = FailSafeStream(sys.stderr if stderr else sys.stdout, on_closed_pipe)
+        self._terminal = rich.console.Console(
+            file=cast(TextIO, stream), markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
         self._bar = Progress(
-            *(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
             TextColumn("{task.description}", markup=False),
             console=self._terminal,
             transient=True,
@@ -71,10 +99,12 @@ class Console:
             speed_estimate_period=3600,
             disable=not (live and self._terminal.is_terminal),
         )
-        self._task = self._bar.add_task("loading", total=None)
-        self._reader, self._diagnosis = MetricsReader(), Diagnosis()
-        self._found_at: dict[str, float] = {}
-        self._running: set[str] = set()
+        self._bar_task = self._bar.add_task("loading", total=None)
+
+        self._metrics = MetricsReader()
+        self._diagnosis = Diagnosis()
+        self._last_found_at: dict[str, float] = {}  # each finding's latest step
+        self._running_groups: set[str] = set()
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -84,68 +114,106 @@ class Console:
         self.close()
 
     def close(self) -> None:
+        """Remove the progress bar. Messages can still be printed."""
         self._bar.live.stop()
 
     def say(self, text: str, style: str | None = None) -> None:
+        """Print a message, in one of rich's styles. Control characters are shown, and not obeyed."""
         self._terminal.print(printable(text), style=style)
 
     def status(self, text: str) -> None:
-        self._bar.update(self._task, description=printable(text))
+        """Show beside the progress bar what is being done."""
+        self._bar.update(self._bar_task, description=printable(text))
 
     def catch_up(self, history: Iterable[Event]) -> None:
+        """Take the events from before a resume, without showing them."""
         for event in history:
-            if (row := self._reader.feed(event)) and event["event"] == "step_trained":
+            row = self._metrics.feed(event)
+            if row and isinstance(event, StepTrained):
                 self._diagnosis.add(row)
 
     def __call__(self, event: Event) -> None:
-        row = self._reader.feed(event)
-        match event["event"]:
-            case "run_started" | "run_resumed":
-                self._bar.reset(self._task, total=event["steps"] or None, completed=event["step"])
-            case "group_started" | "group_settled" | "group_dropped" as kind:
-                (self._running.add if kind == "group_started" else self._running.discard)(event["group"])
-                self.status(f"{len(self._running)} groups running" if self._running else "training")
-            case "step_trained" if row:
-                self._bar.update(self._task, completed=event["step"])
+        """Show a new event."""
+        row = self._metrics.feed(event)
+        match event:
+            case Start():
+                self._bar.reset(self._bar_task, total=event.steps or None, completed=event.step)
+            case GroupStarted():
+                self._running_groups.add(event.group)
+                self._show_running_groups()
+            case GroupSettled() | GroupDropped():
+                self._running_groups.discard(event.group)
+                self._show_running_groups()
+            case StepTrained() if row:
+                self._bar.update(self._bar_task, completed=event.step)
                 self.say(_step_line(row))
                 self._diagnose(row)
-            case "evaluated" | "loss_measured" as kind if row:
-                name = f"eval/{event['set']}"
-                errors = f"  ({row[f'{name}-error_ratio']:.1%} errors)" if row[f"{name}-error_ratio"] else ""
-                name += "" if kind == "evaluated" else "-loss"
-                self.say(f"step {row['step']:<4} {name} {row[name]:.3f}{errors}", "bold")
-            case "round_merged":
-                self._bar.update(self._task, completed=event["round"])
-                merged = f"{', '.join(event['names'])} of {event['pool']} islands  {event['groups']} groups"
-                self.say(f"round {event['round']:<4} {merged}  {event['bytes_in'] / 1e6:.1f} MB in")
-            case "pool_join" | "pool_leave" as kind:
-                self.say(
-                    f"{event['name']} {'is in' if kind == 'pool_join' else 'has left'} the pool: {event['reason']}"
-                )
-            case "island_refused":
-                self.say(f"{event['name']} was refused: {event['cause']}", "yellow")
-            case "elastic_join":
-                self.say(f"Joined the pool in round {event['round']}.")
-            case "notice":
-                self.say(event["text"], "yellow")
+            case Evaluated() if row:
+                self.say(_evaluation_line(row, event.set, f"eval/{event.set}"), "bold")
+            case LossMeasured() if row:
+                self.say(_evaluation_line(row, event.set, f"eval/{event.set}-loss"), "bold")
+            case RoundMerged():
+                self._bar.update(self._bar_task, completed=event.round)
+                self.say(_round_line(event))
+            case PoolJoin():
+                self.say(f"{event.name} is in the pool: {event.reason}")
+            case PoolLeave():
+                self.say(f"{event.name} has left the pool: {event.reason}")
+            case IslandRefused():
+                self.say(f"{event.name} was refused: {event.cause}", "yellow")
+            case ElasticJoin():
+                self.say(f"Joined the pool in round {event.round}.")
+            case Notice():
+                self.say(event.text, "yellow")
+
+    def _show_running_groups(self) -> None:
+        count = len(self._running_groups)
+        self.status(f"{count} groups running" if count else "training")
 
     def _diagnose(self, row: Row) -> None:
-        """A finding is said once, and again only if it comes back after a long time."""
+        """Say each new finding once, and again only if it comes back after a long time."""
+        step = row["step"]
         self._diagnosis.add(row)
-        for name, text in self._diagnosis.findings().items():
-            if row["step"] - self._found_at.get(name, -math.inf) > QUIET_STEPS:
-                self.say(text, "yellow")
-            self._found_at[name] = row["step"]
+        for name, advice in self._diagnosis.findings().items():
+            if step - self._last_found_at.get(name, -math.inf) > QUIET_STEPS:
+                self.say(advice, "yellow")
+            self._last_found_at[name] = step
 
 
 def _step_line(row: Row) -> str:
-    cells = [form.format(row[name]) for name, form in COLUMNS.items() if name in row]
-    if "rollout/staleness/mean" not in row and "train/loss" in row:  # nothing was sampled: supervised training
-        cells.insert(0, f"loss {row['train/loss']:.3f}")
-    cells += [f"dropped {count} {name[16:]}" for name, count in row.items() if name.startswith("rollout/dropped/")]
+    """The line for a training step: its main metrics, its drops, and why it made no update if it made none."""
+    cells = []
+    is_supervised = "rollout/staleness/mean" not in row  # nothing was sampled
+    if is_supervised and "train/loss" in row:
+        cells.append(f"loss {row['train/loss']:.3f}")
+
+    cells += [template.format(row[name]) for name, template in STEP_CELLS.items() if name in row]
+    for name, count in row.items():
+        if name.startswith(DROPPED_PREFIX):
+            cells.append(f"dropped {count} {name.removeprefix(DROPPED_PREFIX)}")
+
     if row["train/skipped_updates"] or row.get("train/critic/skipped_updates"):
         cells.append("skipped: the gradient is not finite")
     elif not row["train/computed_tokens"]:
-        warms_up = row.get("train/critic/computed_tokens") and not row["train/lr"]
-        cells.append("the critic warms up" if warms_up else "no update: each group's rewards are all equal, or masked")
+        if row.get("train/critic/computed_tokens") and not row["train/lr"]:
+            cells.append("the critic warms up")
+        else:
+            cells.append("no update: each group's rewards are all equal, or masked")
+
     return f"step {row['step']:<4} " + "  ".join(cells)
+
+
+def _evaluation_line(row: Row, set_name: str, metric: str) -> str:
+    line = f"step {row['step']:<4} {metric} {row[metric]:.3f}"
+    if error_ratio := row[f"eval/{set_name}-error_ratio"]:
+        line += f"  ({error_ratio:.1%} errors)"
+    return line
+
+
+def _round_line(event: RoundMerged) -> str:
+    cells = [
+        f"{', '.join(event.names)} of {event.pool} islands",
+        f"{event.groups} groups",
+        f"{event.bytes_in / 1e6:.1f} MB in",
+    ]
+    return f"round {event.round:<4} " + "  ".join(cells)

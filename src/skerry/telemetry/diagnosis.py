@@ -1,63 +1,109 @@
-"""Why a run may not be learning, in plain words and with the setting to change."""
+"""The diagnosis of a run: why it may not be learning, in plain words and with the setting to change."""
 
 import statistics
 from collections import deque
-from collections.abc import Iterator
 
-from skerry.telemetry.metrics import Row
+from skerry.telemetry.metric_rows import Row
 
-WINDOW, FEWEST = 5, 3  # steps
-FAILED = ("reward_error", "unscored")
-SAME_REWARDS = "In nearly every group all episodes get the same reward, so nothing is learnt. "
-DISAGREEMENT = "The sampler's and the trainer's log-probs differ by {0:.2f} a token, so the gradient is off. "
-WORDS = {
-    "too_easy": SAME_REWARDS + "The model solves them all already, so give data.train harder tasks.",
-    "too_hard": SAME_REWARDS + "Give easier tasks or partial credit in agent.reward, or raise rollout.group_size.",
-    "truncated": "{0:.0%} of episodes are cut off by a limit, so they are scored before they have finished. "
-    "Raise rollout.max_new_tokens, or for agents agent.max_turns or rollout.max_context_tokens.",
-    "rewards_fail": "The reward failed or gave None for {0:.0%} of episodes, which are not trained. Fix agent.reward: "
-    "`skerry episodes` shows each error, and --debug lets a breakpoint work.",
-    "rounding": DISAGREEMENT + 'Try precision = "fp32".',
-    "staleness": DISAGREEMENT + "Lower rollout.max_staleness or optimizer.lr.",
-    "entropy": "Entropy has collapsed from {1:.2f} to {0:.3f}: the model has stopped trying anything new. "
-    "If its reward is still low, lower optimizer.lr or set algorithm.entropy_coef.",
-    "waiting": "The trainer waits for rollouts {0:.0%} of the time. If agents wait for tools or rewards, raise "
-    "rollout.max_staleness. If sampling is what is slow, give it more hardware: see engine.backend.",
-}
+WINDOW_STEPS = 5  # how many of the latest steps are judged
+FEWEST_STEPS = 3  # before that many, nothing is said
+REWARD_FAILURES = ("reward_error", "unscored")  # drop reasons
+
+Finding = tuple[str, str]  # a name that stays the same while the trouble lasts, and the advice for the user
 
 
 class Diagnosis:
-    """Takes each step's metrics, and judges the latest few."""
+    """Finds common troubles in the metrics of a run's latest steps."""
 
     def __init__(self) -> None:
-        self._rows: deque[Row] = deque(maxlen=WINDOW)
+        self._rows: deque[Row] = deque(maxlen=WINDOW_STEPS)
         self._first_entropy = 0.0
 
     def add(self, row: Row) -> None:
+        """Take the metrics of the next training step."""
         self._rows.append(row)
-        self._first_entropy = self._first_entropy or row.get("train/entropy", 0.0)
+        if not self._first_entropy:
+            self._first_entropy = row.get("train/entropy", 0.0)
 
     def findings(self) -> dict[str, str]:
-        found = self._find() if len(self._rows) >= FEWEST else ()
-        return {name: WORDS[name].format(figure, self._first_entropy) for name, figure in found}
+        """The advice for each present trouble, by the trouble's name."""
+        if len(self._rows) < FEWEST_STEPS:
+            return {}
 
-    def _find(self) -> Iterator[tuple[str, float]]:
-        learns_otherwise = self._mean("train/teacher_kl") or self._mean("train/critic/computed_tokens")
-        compares = any("passrate/pass@2" in row for row in self._rows) and not learns_otherwise
-        if compares and (share := self._mean("rollout/zero_std_ratio")) >= 0.9:
-            yield "too_easy" if self._mean("passrate/pass@1") > 0.9 else "too_hard", share
-        if (share := self._mean("rollout/truncated_ratio")) > 0.5:
-            yield "truncated", share
-        failed = sum(row.get(f"rollout/dropped/{reason}", 0) for row in self._rows for reason in FAILED)
-        trained = sum(row.get("rollout/num_episodes", 0) for row in self._rows)
-        if failed and (share := failed / (failed + trained)) > 0.1:
-            yield "rewards_fail", share
-        if (gap := self._mean("train/train_rollout_logprob_abs_diff")) > 0.1:
-            yield "staleness" if self._mean("rollout/staleness/mean") else "rounding", gap
-        if 0 < (entropy := self._mean("train/entropy")) < min(0.05, self._first_entropy / 10):
-            yield "entropy", entropy
-        if (share := self._mean("perf/wait_time_ratio")) > 0.85 and self._mean("perf/step_time") > 1:
-            yield "waiting", share
+        findings = [
+            self._equal_rewards(),
+            self._truncation(),
+            self._failing_reward(),
+            self._logprob_gap(),
+            self._entropy_collapse(),
+            self._idle_trainer(),
+        ]
+        return dict(finding for finding in findings if finding is not None)
 
-    def _mean(self, name: str) -> float:
-        return statistics.fmean([row[name] for row in self._rows if name in row] or [0])
+    def _equal_rewards(self) -> Finding | None:
+        """Equal rewards within a group give no advantage, unless a teacher or a critic supplies the signal."""
+        has_other_signal = self._mean("train/teacher_kl") or self._mean("train/critic/computed_tokens")
+        has_groups_to_compare = any("passrate/pass@2" in row for row in self._rows)
+        if has_groups_to_compare and not has_other_signal and self._mean("rollout/zero_std_ratio") >= 0.9:
+            trouble = "In nearly every group all episodes get the same reward, so nothing is learnt."
+            if self._mean("passrate/pass@1") > 0.9:
+                return "too_easy", f"{trouble} The model solves them all already, so give data.train harder tasks."
+            advice = "Give easier tasks or partial credit in agent.reward, or raise rollout.group_size."
+            return "too_hard", f"{trouble} {advice}"
+        return None
+
+    def _truncation(self) -> Finding | None:
+        share = self._mean("rollout/truncated_ratio")
+        if share > 0.5:
+            return "truncated", (
+                f"{share:.0%} of episodes are cut off by a limit, so they are scored before they have finished. "
+                "Raise rollout.max_new_tokens, or for agents agent.max_turns or rollout.max_context_tokens."
+            )
+        return None
+
+    def _failing_reward(self) -> Finding | None:
+        failed = sum(self._total(f"rollout/dropped/{reason}") for reason in REWARD_FAILURES)
+        trained = self._total("rollout/num_episodes")
+        share = failed / (failed + trained) if failed else 0.0
+        if share > 0.1:
+            return "rewards_fail", (
+                f"The reward failed or gave None for {share:.0%} of episodes, which are not trained. "
+                "Fix agent.reward: `skerry episodes` shows each error, and --debug lets a breakpoint work."
+            )
+        return None
+
+    def _logprob_gap(self) -> Finding | None:
+        """Without stale episodes, only rounding can make the sampler and the trainer disagree."""
+        gap = self._mean("train/train_rollout_logprob_abs_diff")
+        if gap > 0.1:
+            trouble = f"The sampler's and the trainer's log-probs differ by {gap:.2f} a token, so the gradient is off."
+            if self._mean("rollout/staleness/mean"):
+                return "staleness", f"{trouble} Lower rollout.max_staleness or optimizer.lr."
+            return "rounding", f'{trouble} Try precision = "fp32".'
+        return None
+
+    def _entropy_collapse(self) -> Finding | None:
+        entropy = self._mean("train/entropy")
+        if 0 < entropy < min(0.05, self._first_entropy / 10):
+            return "entropy", (
+                f"Entropy has collapsed from {self._first_entropy:.2f} to {entropy:.3f}: the model has stopped trying "
+                "anything new. If its reward is still low, lower optimizer.lr or set algorithm.entropy_coef."
+            )
+        return None
+
+    def _idle_trainer(self) -> Finding | None:
+        share = self._mean("perf/wait_time_ratio")
+        if share > 0.85 and self._mean("perf/step_time") > 1:
+            return "waiting", (
+                f"The trainer waits for rollouts {share:.0%} of the time. If agents wait for tools or rewards, raise "
+                "rollout.max_staleness. If sampling is what is slow, give it more hardware: see engine.backend."
+            )
+        return None
+
+    def _mean(self, metric: str) -> float:
+        """The metric's mean over the latest steps that have it, or 0 if none has."""
+        values = [row[metric] for row in self._rows if metric in row]
+        return statistics.fmean(values) if values else 0.0
+
+    def _total(self, metric: str) -> float:
+        return sum(row.get(metric, 0) for row in self._rows)

@@ -3,31 +3,39 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
-from skerry.storage.event_log import Event
+from skerry.storage.events import Evaluated, Event, LossMeasured
+from skerry.storage.reports import GroupSummary
+
+StepAndSet = tuple[int, str]
 
 
 @dataclass(frozen=True)
 class Tally:
     """The rewards of one evaluation, with the episodes that failed or were spoiled kept apart."""
 
-    total: float
+    total: float  # of the episodes that have a score
     unscored: int
     episodes: int
-    lowest: float  # never above 0
+    lowest: float  # the lowest score, or 0 if that is lower
 
     @classmethod
-    def of(cls, groups: Sequence[dict[str, Any]]) -> "Tally":
-        """`groups` are as `store.summarize` gives them."""
-        scores: list[float] = []
-        for group in groups:
-            spoiled = group.get("spoiled") or [False] * len(group["reward"])  # format 1 has no such list
-            scores += [
-                r for r, is_spoiled in zip(group["reward"], spoiled, strict=True) if not is_spoiled and r is not None
-            ]
-        episodes = sum(len(group["reward"]) for group in groups)
-        return cls(math.fsum(scores), episodes - len(scores), episodes, min([0.0, *scores]))
+    def of(cls, groups: Sequence[GroupSummary]) -> Self:
+        """The tally of an evaluation's groups."""
+        scores = [
+            reward
+            for group in groups
+            for episode, reward in enumerate(group.reward)
+            if reward is not None and not group.is_spoiled(episode)
+        ]
+        episodes = sum(len(group.reward) for group in groups)
+        return cls(
+            total=math.fsum(scores),
+            unscored=episodes - len(scores),
+            episodes=episodes,
+            lowest=min([0.0, *scores]),
+        )
 
     def mean(self, lowest: float) -> float:
         """The mean reward, if each episode without a score counts as `lowest`."""
@@ -43,21 +51,23 @@ class EvalScores:
 
     def __init__(self) -> None:
         self.lowest = 0.0
-        self._scoring: dict[tuple[int, str], str | None] = {}  # all three by step and set
-        self._tallies: dict[tuple[int, str], Tally] = {}
-        self._losses: dict[tuple[int, str], float | None] = {}
+        self._scoring: dict[StepAndSet, str | None] = {}  # the digest of how each evaluation was scored
+        self._tallies: dict[StepAndSet, Tally] = {}
+        self._losses: dict[StepAndSet, float | None] = {}
 
     def feed(self, event: Event) -> None:
         """Take any event. A later evaluation of the same step and set replaces an earlier one."""
-        if event["event"] not in ("evaluated", "loss_measured"):
+        if not isinstance(event, Evaluated | LossMeasured):
             return
-        key = (event["version"], event["set"])
-        self._scoring[key] = event.get("scoring")
-        if event["event"] == "evaluated":
-            self._tallies[key] = Tally.of(event["groups"])
-            self.lowest = min(self.lowest, self._tallies[key].lowest)
+
+        key = (event.version, event.set)
+        self._scoring[key] = event.scoring
+        if isinstance(event, Evaluated):
+            tally = Tally.of(event.groups)
+            self._tallies[key] = tally
+            self.lowest = min(self.lowest, tally.lowest)
         else:
-            self._losses[key] = event["loss"]
+            self._losses[key] = event.loss
 
     def score(self, step: int, set: str, scoring: str | None) -> float | None:
         """The mean reward, or minus the loss. None if the step has no evaluation of that set under that digest.
@@ -69,8 +79,11 @@ class EvalScores:
             return None
         if key in self._tallies:
             return self._tallies[key].mean(self.lowest)
+
         loss = self._losses[key]
-        return -loss if loss is not None and math.isfinite(loss) else -math.inf
+        if loss is None or not math.isfinite(loss):
+            return -math.inf
+        return -loss
 
     def with_failures(self) -> Iterator[tuple[int, str, float]]:
         """The step, set and present score of each evaluation whose score depends on the lowest."""

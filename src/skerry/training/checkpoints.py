@@ -1,7 +1,7 @@
 """Checkpoint folders: written whole or not at all, verified before use, and pruned only after a newer one stands."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,6 +51,11 @@ class Checkpoints:
     def newest(self) -> Checkpoint | None:
         return self.whole[-1] if self.whole else None
 
+    @property
+    def steps(self) -> list[int]:
+        """The steps that have a whole checkpoint."""
+        return [checkpoint.step for checkpoint in self.whole]
+
     def set_aside_damaged(self) -> None:
         """Keep them for the user to look at, under names that no later resume reads."""
         for path in self.damaged:
@@ -61,13 +66,13 @@ class Checkpoints:
                 remove(leftover)
 
     @contextmanager
-    def writing(self, step: int, score: float | None, state: dict[str, Any]) -> Iterator[Path | None]:
+    def writing(self, step: int, score: float | None, state: Mapping[str, Any]) -> Iterator[Path | None]:
         """Yields the folder for the tensors, or None if this step's are on disk already."""
         self._forget_deleted()
         if (newest := self.newest) and newest.step == step and newest.format == manifest.FORMAT:
             yield None
             target = newest.folder
-            contents = Manifest(format=manifest.FORMAT, files=newest.files, score=score, state=state)
+            contents = Manifest(format=manifest.FORMAT, files=newest.files, score=score, state=dict(state))
             manifest.write(target, contents)
         else:
             target = self._folder / f"step-{step:06d}"
@@ -75,7 +80,9 @@ class Checkpoints:
                 self._folder.mkdir(exist_ok=True)
             with atomic_folder(target) as folder:
                 yield folder
-                contents = Manifest(format=manifest.FORMAT, files=manifest.list_files(folder), score=score, state=state)
+                contents = Manifest(
+                    format=manifest.FORMAT, files=manifest.list_files(folder), score=score, state=dict(state)
+                )
                 manifest.write(folder, contents)
         self.whole = [checkpoint for checkpoint in self.whole if checkpoint.step != step]
         self.whole.append(_checkpoint(target, step, contents))

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -14,16 +14,16 @@ import torch
 from skerry.algorithms.algorithm import Algorithm
 from skerry.config import Config, TrainerConfig
 from skerry.engines.weights import Weights
-from skerry.kernels.report import KernelReport
 from skerry.models.loading import choose_device
-from skerry.models.policy import Policy
+from skerry.models.policy import Packed, Policy
 from skerry.training.distributed import launch
 from skerry.training.distributed.rank_group import RankGroup
 from skerry.training.distributed.ranks import ALONE, Ranks
 from skerry.training.export import Chat
+from skerry.training.micro_batches import BackwardResult, MicroBatch, ModelName, Scores, TrainedModel, TrainerInfo
 from skerry.training.models import Specs
 from skerry.training.trainer import Trainer
-from skerry.training.transport import Call, LocalTransport, TrainerFactory, Transport
+from skerry.training.transport import Arguments, Call, LocalTransport, Result, TrainerFactory, Transport
 from skerry.training.weight_sender import TrainerWeights, WeightSender
 from skerry.workers.rpc import Callback, RpcClient
 from skerry.workers.stop_signal import StopSignal
@@ -32,45 +32,92 @@ Target = TypeVar("Target")
 
 
 class TrainerClient:
-    """Calls the `Trainer` of every rank. `start_trainer` makes one, and `train_step` trains with it."""
+    """Calls the `Trainer` of every rank. `start_trainer` makes one, and step.py trains with it.
 
-    def __init__(self, transport: Transport, sender: RpcClient[WeightSender], has_critic: bool) -> None:
-        self.transport = transport
+    Where a call takes micro-batches or returns their results, there is a list of them for each rank.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        executor: Executor,
+        sender: RpcClient[WeightSender],
+        info: TrainerInfo,
+        micro_batch_tokens: int | None,
+    ) -> None:
+        self.info = info
+        self.micro_batch_tokens = micro_batch_tokens
+        self._transport = transport
+        self._executor = executor
         self._sender = sender
-        self._has_critic = has_critic
+        self._is_mid_step = False  # whether a step has begun to change the weights, and has not ended
 
     @classmethod
-    async def connect(cls, transport: Transport, has_critic: bool) -> "TrainerClient":
-        """The client of a trainer that has been built."""
-        return cls(transport, await _Attached.build(transport, WeightSender), has_critic)
+    async def connect(cls, transport: Transport, executor: Executor, config: TrainerConfig) -> "TrainerClient":
+        """The client of a trainer that has been built. `executor` is the thread for this process's tensor work."""
+        sender = await _Attached.build(transport, WeightSender)
+        info = await transport.broadcast(Call(Trainer.describe))
+        return cls(transport, executor, sender, info, config.micro_batch_tokens)
+
+    def has(self, model: ModelName) -> bool:
+        return model in self.info.packing
+
+    async def forward(self, model: ModelName, micro_batches: Sequence[Sequence[Packed]]) -> list[list[Scores]]:
+        """Score the target tokens with a model."""
+        may_stop = not self._is_mid_step
+        return await self._transport.scatter([Call(Trainer.forward, model, own, may_stop) for own in micro_batches])
+
+    async def forward_backward(
+        self, model: TrainedModel, micro_batches: Sequence[Sequence[MicroBatch]]
+    ) -> list[BackwardResult]:
+        """Add the loss's gradient to the model's."""
+        may_stop = not self._is_mid_step
+        calls = [Call(Trainer.forward_backward, model, own, may_stop) for own in micro_batches]
+        return await self._transport.scatter(calls)
+
+    async def optim_step(self, model: TrainedModel, lr: float) -> float:
+        """Apply the gradient unless it is not finite, and return its norm.
+
+        From now until `end_step`, the weights are those of no whole step. So a stop waits, and nothing is saved.
+        """
+        self._is_mid_step = True
+        return await self._transport.broadcast(Call(Trainer.optim_step, model, lr))
+
+    async def end_step(self) -> None:
+        self._is_mid_step = False
+        if not self._transport.in_process:
+            await self._transport.broadcast(Call(Trainer.release_memory))
+
+    async def prepare(
+        self, work: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """Do a step's own work, such as packing, off the event loop, which serves rollouts meanwhile."""
+        return await asyncio.wrap_future(self._executor.submit(work, *args, **kwargs))
 
     def weights(self, frozen_too: bool = False) -> Weights:
         """The policy's present weights, for an engine. With `frozen_too`, it also lends what is not trained."""
-        return TrainerWeights(self._sender, frozen_too, may_prefill=not self._has_critic)
+        return TrainerWeights(self._sender, frozen_too, may_prefill=not self.has("critic"))
 
     async def attach(self, factory: Callable[[Policy, Ranks], Target]) -> RpcClient[Target]:
         """Build an object beside the policy on every rank. All ranks run a call, and the first one's result counts."""
-        return await _Attached.build(self.transport, factory)
-
-    async def kernel_report(self) -> KernelReport:
-        """Which kernels the policy trains with."""
-        return await self.transport.broadcast(Call(Trainer.kernel_report))
+        return await _Attached.build(self._transport, factory)
 
     async def is_between_steps(self) -> bool:
         """False if a step failed after it had begun to change the weights. It raises if a rank has failed."""
-        return await self.transport.broadcast(Call(Trainer.is_between_steps))
+        await self._transport.ping()
+        return not self._is_mid_step
 
     async def save_checkpoint(self, folder: Path, chat: Chat) -> None:
         """Write all that a resume needs of the trainer."""
-        await self.transport.broadcast(Call(Trainer.save, folder, chat))
+        await self._transport.broadcast(Call(Trainer.save, folder, chat))
 
     async def save_policy(self, folder: Path) -> None:
         """Write what training changes: the adapter if there is one, or else the model in fp32."""
-        await self.transport.broadcast(Call(Trainer.save_policy, folder))
+        await self._transport.broadcast(Call(Trainer.save_policy, folder))
 
     async def export(self, folder: Path, chat: Chat, precision: str) -> None:
         """Write the whole model, with any adapter merged in."""
-        await self.transport.broadcast(Call(Trainer.export, folder, chat, precision))
+        await self._transport.broadcast(Call(Trainer.export, folder, chat, precision))
 
 
 class _Attached(RpcClient[Target]):
@@ -128,7 +175,7 @@ async def start_trainer(
         trainer = await asyncio.wrap_future(executor.submit(factory, ALONE, stop_signal.check))
         transport = LocalTransport(executor, trainer)
         stack.callback(transport.close)
-    return await TrainerClient.connect(transport, has_critic=specs.critic is not None)
+    return await TrainerClient.connect(transport, executor, config.trainer)
 
 
 async def _start_ranks(

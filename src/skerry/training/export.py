@@ -1,37 +1,43 @@
-"""A model's weights as a stream, and as a folder that is written from that stream. No rank holds all of them."""
+"""Writes a trained model as a folder that transformers or peft loads.
+
+The weights are gathered and written part by part, so no rank ever holds all of them. With several ranks, all must call
+these functions together, and the first one writes.
+"""
 
 import itertools
 import json
 import shutil
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
-from transformers import GenerationConfig
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from skerry.models import lora
+from skerry.models.builder import TrainableModel, build_model
 from skerry.models.loading import DTYPES, decoder_layers
-from skerry.models.policy import Policy
 from skerry.records import derive_seed
-from skerry.training.distributed.ranks import Ranks, full_tensor
+from skerry.training.distributed.ranks import ALONE, Ranks, full_tensor
 
 FILE_BYTES = 2**31
-Named = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Chat:
-    """What makes a saved model render chats as the run did."""
+    """The tokenizer and the template's arguments, which make a saved model render chats as the run did."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
-    def save(self, folder: Path, processor: Any) -> None:
-        tokenizer, template = self.tokenizer, self.tokenizer.chat_template
+    def save(self, folder: Path, processor: ProcessorMixin | None) -> None:
+        """Write the tokenizer and the processor, with the template's arguments as defaults in the template."""
+        tokenizer = self.tokenizer
+        template = tokenizer.chat_template
         defaults = "".join(
             f"{{% set {name} = {name} | default({json.dumps(value, ensure_ascii=False)}) %}}"
             for name, value in self.template_kwargs.items()
@@ -47,64 +53,123 @@ class Chat:
             tokenizer.chat_template = template
 
 
-def parts(model: Any, most_bytes: int, tied_twice: bool = False) -> list[Named]:
-    """The model's own tensors, in parts that split no layer: a layer's may be converted together."""
-    layers = tuple(f"{name}." for name in decoder_layers(model))
-    state = model.state_dict(keep_vars=True)
-    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
-    kept = ((name, tensor) for name, tensor in state.items() if tied_twice or first_names[id(tensor)] == name)
-    own = ((name.replace(".base_layer", ""), tensor) for name, tensor in kept if ".lora_" not in name)
-    found: list[Named] = [{}]
-    for _, unit in itertools.groupby(own, lambda entry: next(filter(entry[0].startswith, layers), None)):
-        tensors = dict(unit)
+def export_model(
+    trainable: TrainableModel, folder: Path, chat: Chat | None, precision: str, ranks: Ranks = ALONE
+) -> None:
+    """Write a folder that plain transformers loads: the model with its adapter merged in, and its tokenizer."""
+    model = trainable.model
+    # A trainer in one process keeps a frozen base in the compute type, so the exact one is read again.
+    if trainable.adapter and trainable.spec.precision != "fp32" and not ranks.mesh:
+        model = build_model(replace(trainable.spec, device="cpu", lora=None)).model
+        lora.attach_copy(model, trainable.adapter)
+
+    save_model(model, folder, precision, ranks)
+    if chat and ranks.index == 0:
+        chat.save(folder, trainable.processor)
+
+
+def save_adapter(trainable: TrainableModel, folder: Path, ranks: Ranks = ALONE) -> None:
+    """Write the model's adapter as a folder that peft loads."""
+    assert trainable.adapter is not None
+    # Frozen factors too: `trainer.freeze_router` also freezes the adapter of a router.
+    weights = trainable.weights(frozen_too=True)
+    factors = {name: full_tensor(tensor).cpu() for name, tensor in weights if lora.is_factor(name)}
+    if ranks.index == 0:
+        lora.save(trainable.adapter, factors, folder)
+
+
+def save_model(model: PreTrainedModel, folder: Path, precision: str, ranks: Ranks, tied_twice: bool = False) -> None:
+    """Write the model's weights and configs.
+
+    `tied_twice` writes tied weights under each of their names, for a reader that has untied them.
+    """
+    file_bytes = FILE_BYTES
+    if ranks.count > 1:
+        file_bytes = min(file_bytes, _size(model.parameters()) // ranks.count)
+    files = parts(model, file_bytes, tied_twice)
+
+    # Each file is first written to a folder apart, because transformers clears a folder of its other files.
+    scratch = folder / "part"
+    weight_map: dict[str, str] = {}
+    for number, part in enumerate(files, 1):
+        state = {name: tensor.cpu() for name, tensor in gathered(model, part, precision) if ranks.index == 0}
+        if ranks.index != 0:
+            continue
+        _save_pretrained(model, _untied(state), scratch)
+        file = (scratch / "model.safetensors").rename(folder / _file_name(number, len(files)))
+        with safe_open(file, "pt") as written:
+            weight_map |= dict.fromkeys(written.keys(), file.name)
+    if ranks.index != 0:
+        return
+
+    if len(files) > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    config = json.loads((scratch / "config.json").read_bytes())
+    config["dtype"] = str(DTYPES[precision]).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    model.generation_config.to_json_file(folder / "generation_config.json")
+    shutil.rmtree(scratch)
+
+
+def parts(model: PreTrainedModel, most_bytes: int, tied_twice: bool = False) -> list[StateDict]:
+    """The base model's tensors, in parts of about `most_bytes`.
+
+    No part splits a layer, because transformers may convert a layer's tensors together.
+    """
+    layer_prefixes = [f"{name}." for name in decoder_layers(model)]
+
+    def layer_of(name: str) -> str | None:
+        return next((prefix for prefix in layer_prefixes if name.startswith(prefix)), None)
+
+    state = _base_state(model, tied_twice)
+    found: list[StateDict] = [{}]
+    for _, names in itertools.groupby(state, key=layer_of):
+        tensors = {name: state[name] for name in names}
         if found[-1] and _size(found[-1].values()) + _size(tensors.values()) > most_bytes:
             found.append({})
         found[-1] |= tensors
     return found
 
 
-def gathered(model: Any, part: Named, precision: str) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, with an adapter added in. All ranks must ask together."""
+def gathered(model: PreTrainedModel, part: StateDict, precision: str) -> Iterator[tuple[str, Tensor]]:
+    """The whole tensors of one of `parts`, in `precision` and with the adapter merged in."""
     for name, tensor in part.items():
-        module, value = model.get_submodule(name.rpartition(".")[0]), full_tensor(tensor)
+        value = full_tensor(tensor)
+
+        module = model.get_submodule(name.rpartition(".")[0])
         down, up = lora.factors(module) if name.endswith(".weight") else (None, None)
         if down is not None and up is not None:
-            change = full_tensor(up) @ full_tensor(down)
-            value = _merged(name, value, change.T if module.fan_in_fan_out else change, precision)
-        yield name, value.to(DTYPES[precision]) if isinstance(tensor, torch.nn.Parameter) else value
+            change = full_tensor(up) @ full_tensor(down)  # [out_features, in_features]
+            if lora.is_transposed(module):
+                change = change.T
+            value = _merged(name, value, change, precision)
+
+        if isinstance(tensor, nn.Parameter):  # buffers keep their types
+            value = value.to(DTYPES[precision])
+        yield name, value
 
 
-def save_model(model: Any, folder: Path, precision: str, ranks: Ranks, tied_twice: bool = False) -> None:
-    """A folder that plain transformers loads. `tied_twice` serves a reader that has untied its weights."""
-    share = _size(model.parameters()) // ranks.count
-    files = parts(model, FILE_BYTES if ranks.count == 1 else min(FILE_BYTES, share), tied_twice)
-    places: dict[str, str] = {}
-    for number, part in enumerate(files, 1):
-        state = {name: tensor.cpu() for name, tensor in gathered(model, part, precision) if not ranks.index}
-        if not ranks.index:
-            if tied_twice:
-                state |= {name: state[name].clone() for name in state.keys() & model.all_tied_weights_keys.keys()}
-            # Apart, because transformers clears a folder of its other parts.
-            _save_part(model, state, folder / "part")
-            name = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
-            with safe_open((folder / "part/model.safetensors").rename(folder / name), "pt") as file:
-                places |= dict.fromkeys(file.keys(), name)
-    if ranks.index:
-        return
-    if len(files) > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
-    config = json.loads((folder / "part/config.json").read_bytes()) | {"dtype": str(DTYPES[precision])[6:]}
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    model.generation_config.to_json_file(folder / "generation_config.json")
-    shutil.rmtree(folder / "part")
+def _base_state(model: PreTrainedModel, tied_twice: bool) -> StateDict:
+    """The model's state dict as it would be without an adapter."""
+    state: StateDict = {}
+    seen: set[int] = set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        is_repeat = id(tensor) in seen
+        seen.add(id(tensor))
+        if lora.is_factor(name) or (is_repeat and not tied_twice):
+            continue
+        state[lora.name_without_adapter(name)] = tensor
+    return state
 
 
-def save_adapter(policy: Policy, folder: Path, ranks: Ranks) -> None:
-    # Frozen ones too: `trainer.freeze_router` also freezes the adapter of a router.
-    factors = ((name, tensor) for name, tensor in policy.weights(frozen_too=True) if ".lora_" in name)
-    tensors = {name: full_tensor(tensor).cpu() for name, tensor in factors}
-    if not ranks.index:
-        lora.save(policy.adapter, tensors, folder)
+def _untied(state: StateDict) -> StateDict:
+    """`state` with no memory shared, since transformers would write only one of two tensors that share it."""
+    untied: StateDict = {}
+    seen: set[int] = set()
+    for name, tensor in state.items():
+        untied[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
+        seen.add(tensor.data_ptr())
+    return untied
 
 
 def _merged(name: str, base: Tensor, change: Tensor, precision: str) -> Tensor:
@@ -115,20 +180,30 @@ def _merged(name: str, base: Tensor, change: Tensor, precision: str) -> Tensor:
     """
     if precision == "fp32":
         return base + change
+
     bits = (base.bfloat16() + change).view(torch.int32)
     generator = torch.Generator(bits.device).manual_seed(derive_seed(name))
     # bf16 is the upper half of fp32. A draw carries into it as often as the lower half is large.
     bits += torch.randint(2**16, bits.shape, generator=generator, dtype=torch.int32, device=bits.device)
-    return bits.bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
+    upper_half = bits.bitwise_and_(-(2**16))
+    return upper_half.view(torch.float32).bfloat16()
 
 
-def _save_part(model: Any, state: Named, folder: Path) -> None:
+def _save_pretrained(model: PreTrainedModel, state: StateDict, folder: Path) -> None:
+    """Write `state` as one file, with the model's config."""
     # transformers refuses to save many a generation config that it loads without complaint.
-    generation, model.generation_config = model.generation_config, GenerationConfig()
+    generation_config = model.generation_config
+    model.generation_config = GenerationConfig()
     try:
         model.save_pretrained(folder, state_dict=state, max_shard_size=2**62)
     finally:
-        model.generation_config = generation
+        model.generation_config = generation_config
+
+
+def _file_name(number: int, count: int) -> str:
+    if count == 1:
+        return "model.safetensors"
+    return f"model-{number:05d}-of-{count:05d}.safetensors"
 
 
 def _size(tensors: Iterable[Tensor]) -> int:

@@ -1,97 +1,151 @@
-"""The models that training uses, from their files and back: the policy, its reference, a teacher and a critic."""
+"""The models on one rank of the trainer: the policy, and as needed its reference, a teacher and a critic."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import Tensor
+
 from skerry.config import TrainerConfig
-from skerry.errors import UsageError
-from skerry.models import lora
+from skerry.models import verify
 from skerry.models.critic import Critic
-from skerry.models.loading import ModelSpec
+from skerry.models.loading import ModelSpec, Shard
 from skerry.models.policy import Policy
-from skerry.models.routers import routers
 from skerry.training.distributed.ranks import Ranks, local
-from skerry.training.export import Chat, save_adapter, save_model
+from skerry.training.export import Chat, export_model, save_adapter
+from skerry.training.micro_batches import ModelName, PackingRules
 
 
 @dataclass(frozen=True)
 class Specs:
+    """Which models a run trains with."""
+
     policy: ModelSpec
-    teacher: ModelSpec | None = None
-    critic: ModelSpec | None = None
+    teacher: ModelSpec | None = None  # for distillation
+    critic: ModelSpec | None = None  # for PPO
+
+
+def can_reuse_prefix(policy: Policy, ranks: Ranks) -> bool:
+    """Whether micro-batches can reuse one forward of their common prefix.
+
+    Not on several ranks, which would need equal prefixes. Not with activation checkpointing either: a layer that is
+    computed again could not tell which of the prefix's keys are its own.
+    """
+    return policy.shares_prefixes and not ranks.mesh and not policy.checkpoints_activations
 
 
 class Models:
+    """Loads the models of `specs`, and shards them if there are several ranks.
+
+    On a resume, a policy that is trained whole is read from `checkpoint`. An adapter is restored later, with the
+    optimizer, because the reference needs the adapter that the run began with.
+    """
+
     def __init__(
         self, specs: Specs, config: TrainerConfig, needs_reference: bool, checkpoint: Path | None, ranks: Ranks
     ) -> None:
-        self._spec, self._config, self._ranks, spec = specs.policy, config, ranks, specs.policy
-        self.policy = Policy(self._here(spec if spec.lora or not checkpoint else spec.saved_in(checkpoint)))
-        if config.freeze_router and not routers(self.policy.model):
-            raise UsageError("trainer.freeze_router = true, but the model is no mixture of experts: it has no router.")
-        self._settle(self.policy, trains=True)
-        # With LoRA the reference differs only in its adapter, so that is all it takes to keep it.
-        kept = self.policy.weights() if spec.lora and needs_reference else ()
-        self._starting_adapter = {name: local(tensor).clone() for name, tensor in kept}
-        self._reference = self._frozen(spec) if needs_reference and not spec.lora else None
-        self.teacher = self._frozen(specs.teacher) if specs.teacher else None
-        self.critic = Critic(self._here(specs.critic)) if specs.critic else None
-        if self.critic:
-            self._settle(self.critic, trains=True)
+        self._config = config
+        self._ranks = ranks
+        has_adapter = specs.policy.lora is not None
+
+        resumed = specs.policy.saved_in(checkpoint) if checkpoint and not has_adapter else specs.policy
+        self.policy = Policy(self._on_this_rank(resumed))
+        self._prepare(self.policy, trains=True)
+
+        # With LoRA the reference differs from the policy only in its adapter, so no second model is loaded.
+        self._reference: Policy | None = None
+        self._other_adapter: dict[str, Tensor] = {}  # the one that is not in the policy at the moment
+        if needs_reference and has_adapter:
+            self._other_adapter = {name: local(tensor).clone() for name, tensor in self.policy.weights()}
+        elif needs_reference:
+            self._reference = self._load_frozen(specs.policy)
+
+        self.teacher = self._load_frozen(specs.teacher) if specs.teacher else None
+
+        self.critic: Critic | None = None
+        if specs.critic:
+            self.critic = Critic(self._on_this_rank(specs.critic))
+            self._prepare(self.critic, trains=True)
+
+    def bodies(self) -> dict[ModelName, Policy]:
+        """The language model of each model that this run has."""
+        bodies: dict[ModelName, Policy | None] = {
+            "policy": self.policy,
+            "reference": self.policy if self._other_adapter else self._reference,
+            "teacher": self.teacher,
+            "critic": self.critic.body if self.critic else None,
+        }
+        return {name: body for name, body in bodies.items() if body is not None}
+
+    def packing_rules(self, body: Policy) -> PackingRules:
+        return PackingRules(
+            device=body.device.type,
+            shares_prefixes=body.shares_prefixes,
+            can_reuse_prefix=can_reuse_prefix(body, self._ranks),
+            has_adapter=body.adapter is not None,
+            rope_switch=body.rope_switch,
+            ranks=self._ranks.size("data"),
+        )
 
     @contextlib.contextmanager
-    def reference(self) -> Iterator[Policy]:
-        """The model as it was before the first step."""
+    def frozen(self, model: ModelName) -> Iterator[Policy]:
+        """The teacher or the reference. With LoRA the reference is `self.policy`, with another adapter for a while."""
+        if model != "reference":
+            yield self.bodies()[model]
+            return
         self._swap_adapters()
         try:
-            yield self._reference or self.policy
+            yield self.bodies()[model]
         finally:
             self._swap_adapters()
 
     def save(self, folder: Path, chat: Chat | None) -> None:
-        """What training changes, in a folder that peft or transformers loads."""
+        """Write what training changes: the adapter if there is one, or else the whole model in fp32."""
         if self.policy.adapter:
-            save_adapter(self.policy, folder, self._ranks)
+            save_adapter(self.policy.trainable, folder, self._ranks)
         else:
             self.export(folder, chat, "fp32")
 
     def export(self, folder: Path, chat: Chat | None, precision: str) -> None:
-        is_rounded = self.policy.adapter and self._spec.precision != "fp32" and not self._ranks.mesh
-        model = lora.on_exact_base(self.policy.adapter, self._spec) if is_rounded else self.policy.model
-        save_model(model, folder, precision, self._ranks)
-        if chat and not self._ranks.index:
-            chat.save(folder, self.policy.processor)
+        """Write the whole policy, with any adapter merged in."""
+        export_model(self.policy.trainable, folder, chat, precision, self._ranks)
 
-    def _here(self, spec: ModelSpec) -> ModelSpec:
-        ranks = self._ranks
-        return replace(spec, device=ranks.device, share=(ranks.index, ranks.count)) if ranks.device else spec
+    def _on_this_rank(self, spec: ModelSpec) -> ModelSpec:
+        spec = spec.for_training(self._config)
+        if not self._ranks.device:  # a trainer in one process
+            return spec
+        return replace(spec, device=self._ranks.device, shard=Shard(self._ranks.index, self._ranks.count))
 
-    def _frozen(self, spec: ModelSpec) -> Policy:
-        policy = Policy(self._here(spec)).requires_grad_(False)
-        self._settle(policy, trains=False)
+    def _load_frozen(self, spec: ModelSpec) -> Policy:
+        policy = Policy(self._on_this_rank(spec)).requires_grad_(False)
+        self._prepare(policy, trains=False)
         return policy
 
-    def _settle(self, root: Policy | Critic, trains: bool) -> None:
+    def _prepare(self, root: Policy | Critic, trains: bool) -> None:
+        """Shard a model that has just been loaded, check its kernels, and apply the settings that save memory."""
         policy = root.body if isinstance(root, Critic) else root
-        for router in routers(policy.model) if self._config.freeze_router else ():
-            router.requires_grad_(False)
+
         if self._ranks.mesh:
-            from skerry.training.distributed.sharding import shard
+            from skerry.training.distributed.sharding import shard  # here, since importing FSDP takes time
 
             shard(root, self._ranks, self._config.offload)
         elif policy.adapter or not trains:
             policy.compact()
+
+        verify.check_training_kernels(policy, root.probe)
+        root.zero_grad()  # the check may have left gradients on a sharded model
         if trains:
-            # A micro-batch touches few of its rows, so a dense gradient would be nearly all zeros.
+            # A micro-batch touches few of the embedding's rows, so a dense gradient would be nearly all zeros.
             policy.model.get_input_embeddings().sparse = True
             if self._config.activation_checkpointing:
                 policy.checkpoint_activations()
 
     def _swap_adapters(self) -> None:
-        for name, other in self._starting_adapter.items():
-            # Unseen by autograd, since the values are back before a prefilled stem goes backward.
+        """Exchange the values of the policy's adapter and the reference's. Without LoRA, this does nothing."""
+        for name, other in self._other_adapter.items():
+            # Through `.data`, which autograd does not see: a shared prefix that was computed before the swap goes
+            # backward after it, when the values are back.
             current = local(self.policy.model.get_parameter(name)).data
-            self._starting_adapter[name] = current.clone()
+            self._other_adapter[name] = current.clone()
             current.copy_(other)

@@ -1,6 +1,8 @@
 """AdamW on the fp32 weights, with clipping and a schedule."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from skerry.config import Config, OptimizerConfig
 from skerry.training.distributed.ranks import Ranks, local, placed_like
 
-NORM_PIECE = {"cpu": 2**18, "cuda": 2**26}
+NORM_PIECE = {"cpu": 2**18, "cuda": 2**26}  # elements whose squares are added up in fp32
 
 
 class LearningRates(NamedTuple):
@@ -20,7 +22,7 @@ class LearningRates(NamedTuple):
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """The rate of every update in `step`, counted from 1. It has no state, and no step is wasted on a rate of 0."""
+    """The rate of every update in `step`, counted from 1. No step is wasted on a rate of 0."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     progress = min(1, (step - 1 - config.warmup_steps) / max(1, steps - config.warmup_steps))
@@ -29,43 +31,52 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
 
 
 def learning_rates(config: Config, step: int, steps: int) -> LearningRates:
-    """The policy's rate, which is None while the critic warms up, and the critic's."""
-    waits, critic = config.critic.warmup_steps, config.optimizer.model_copy(update={"lr": config.critic.lr})
-    policy = learning_rate(config.optimizer, step - waits, steps - waits) if step > waits else None
-    return LearningRates(policy, learning_rate(critic, step, steps))
+    """The rates of the policy and the critic. The policy's schedule begins after the critic's warm-up."""
+    warmup = config.critic.warmup_steps
+    policy = learning_rate(config.optimizer, step - warmup, steps - warmup) if step > warmup else None
+    critic = learning_rate(config.optimizer.model_copy(update={"lr": config.critic.lr}), step, steps)
+    return LearningRates(policy, critic)
 
 
 class Optimizer:
-    """It works on this rank's part of each parameter."""
+    """AdamW on this rank's shard of each of a model's trained parameters."""
 
     def __init__(self, model: nn.Module, config: OptimizerConfig, ranks: Ranks) -> None:
-        self._max_grad_norm, self._ranks = config.max_grad_norm, ranks
-        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.parts = {name: local(parameter) for name, parameter in self._parameters.items()}
-        parts = list(self.parts.values())
+        self._max_grad_norm = config.max_grad_norm
+        self._ranks = ranks
+        self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+        self.shards = {name: local(parameter) for name, parameter in self._parameters.items()}
+        shards = list(self.shards.values())
         groups = [
-            {"params": [part for part in parts if part.ndim >= 2], "weight_decay": config.weight_decay},
-            {"params": [part for part in parts if part.ndim < 2], "weight_decay": 0.0},
+            {"params": [shard for shard in shards if shard.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [shard for shard in shards if shard.ndim < 2], "weight_decay": 0.0},
         ]
         self._adam = torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
-        # One block for good. Made piecemeal during a backward pass, these would cut the free memory into scraps.
-        sizes = [part.numel() for part in parts]
-        block = parts[0].new_zeros(3, sum(sizes))
+
+        # The gradient and both moments are one block for good. Made piecemeal during a backward pass, they would cut
+        # the free memory into scraps.
+        sizes = [shard.numel() for shard in shards]
+        block = shards[0].new_zeros(3, sum(sizes))
         self._gradient = block[0]
-        for parameter, part, piece in zip(self._parameters.values(), parts, block.split(sizes, dim=1), strict=True):
-            part.grad, first, second = (row.view_as(part) for row in piece)
-            parameter.grad = placed_like(part.grad, parameter)
-            self._adam.state[part] = {"step": block.new_zeros(()), "exp_avg": first, "exp_avg_sq": second}
+        self._is_gradient_spent = False
+        for parameter, shard, piece in zip(self._parameters.values(), shards, block.split(sizes, dim=1), strict=True):
+            shard.grad, exp_avg, exp_avg_sq = (row.view_as(shard) for row in piece)
+            parameter.grad = placed_like(shard.grad, parameter)
+            self._adam.state[shard] = {"step": block.new_zeros(()), "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
 
-    def discard(self) -> None:
-        """Set the accumulated gradient to zero."""
-        self._gradient.zero_()
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Around backward passes. The gradient starts from zero after a `step`, and after passes that failed."""
+        if self._is_gradient_spent:
+            self._gradient.zero_()
+        self._is_gradient_spent = True
+        yield
+        self._is_gradient_spent = False
 
-    def update(self, lr: float) -> float:
+    def step(self, lr: float) -> float:
         """Apply the accumulated gradient unless it is not finite. Returns its norm before clipping."""
-        # A product, because a CPU adds it up far more exactly than a norm of this length.
-        squares = torch.stack([piece @ piece for piece in self._gradient.split(NORM_PIECE[self._gradient.device.type])])
-        norm = math.sqrt(self._ranks.sum(squares.double().sum(), over="data").item())
+        self._is_gradient_spent = True
+        norm = self._gradient_norm()
         if math.isfinite(norm):
             if norm > self._max_grad_norm:
                 self._gradient *= self._max_grad_norm / (norm + 1e-6)
@@ -75,9 +86,15 @@ class Optimizer:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """Keyed by "parameter/moment", so that it depends neither on the parameters' groups nor on the ranks."""
+        """Adam's tensors by "parameter/moment", which depends neither on the parameters' groups nor on the ranks."""
         state: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
-            for key, tensor in self._adam.state[self.parts[name]].items():
+            for key, tensor in self._adam.state[self.shards[name]].items():
                 state[f"{name}/{key}"] = tensor if key == "step" else placed_like(tensor, parameter)
         return state
+
+    def _gradient_norm(self) -> float:
+        # By dot products, because a CPU adds those up far more exactly than a norm of this length.
+        pieces = self._gradient.split(NORM_PIECE[self._gradient.device.type])
+        squares = torch.stack([piece @ piece for piece in pieces]).double().sum()
+        return math.sqrt(self._ranks.sum(squares, over="data").item())

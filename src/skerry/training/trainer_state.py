@@ -14,7 +14,7 @@ from torch import Tensor
 
 from skerry.errors import SkerryError, UsageError, first_line, is_out_of_memory
 from skerry.training import distcp, manifest
-from skerry.training.distributed.ranks import Ranks, local
+from skerry.training.distributed.ranks import Ranks, is_sharded, local
 
 FILE_BYTES = 2**28  # a GPU's tensors pass through main memory, a file at a time
 
@@ -65,7 +65,7 @@ def _files(state: Mapping[str, Tensor], ranks: Ranks) -> list[list[str]]:
     files: list[list[str]] = []
     room = 0
     for key, tensor in state.items():
-        if _is_sharded(tensor) or not ranks.index:
+        if is_sharded(tensor) or ranks.is_first:
             size = local(tensor).nbytes
             if size > room or not files:
                 files.append([])
@@ -107,13 +107,9 @@ def _fill(target: Tensor, shard: _Shard, ranks: Ranks) -> int:
 
 
 def _own_rows(tensor: Tensor, ranks: Ranks) -> range:
-    first = ranks.rows(len(tensor)).start if _is_sharded(tensor) else 0
+    first = ranks.rows(len(tensor)).start if is_sharded(tensor) else 0
     return _rows(first, list(local(tensor).shape))
 
 
 def _rows(first: int, shape: list[int]) -> range:
     return range(first, first + (shape[0] if shape else 1))
-
-
-def _is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "placements")

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
+from skerry import private_apis
 from skerry.attention.prefix_tree import PrefixTree
 from skerry.engines.weights import Prefill, Weights
 from skerry.models.loading import ModelSpec
 from skerry.models.policy import Packed, Policy
 from skerry.training import export
 from skerry.training.distributed.ranks import ALONE, Ranks, full_tensor
-from skerry.training.packing import can_reuse_prefix
+from skerry.training.models import can_reuse_prefix
 from skerry.workers.rpc import RpcClient, ThreadClient
 
 Result = TypeVar("Result")
@@ -65,7 +65,7 @@ class WeightSender:
         export.save_model(self._policy.model, folder, precision, self._ranks, tied_twice=True)
 
     def save_adapter(self, folder: Path) -> None:
-        export.save_adapter(self._policy, folder, self._ranks)
+        export.save_adapter(self._policy.trainable, folder, self._ranks)
 
     @torch.no_grad()
     def logprobs(self, ids: list[int]) -> list[float]:
@@ -110,7 +110,7 @@ def _as_in_files(policy: Policy, precision: str) -> Iterator[tuple[str, Tensor]]
     """The whole tensors on the policy's device, with the names and shapes that they have in the model's files."""
     for part in export.parts(policy.model, PART_BYTES):
         gathered = dict(export.gathered(policy.model, part, precision))
-        for name, tensor in revert_weight_conversion(policy.model, gathered).items():
+        for name, tensor in private_apis.to_checkpoint_layout(policy.model, gathered).items():
             yield name, tensor.to(policy.device)
 
 

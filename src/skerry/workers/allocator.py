@@ -6,10 +6,14 @@ import os
 import platform
 from collections.abc import Iterator
 
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = 1, -1, -3
+# The parameters of glibc's mallopt
+M_MXFAST = 1
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 
 
 def tune_memory() -> None:
+    """Set the allocators up for training."""
     # oneDNN keeps a kernel for each shape, twice over, and packed shapes seldom recur: 1,024 of them hold 0.6 GB.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "96")
@@ -27,7 +31,7 @@ def trim() -> None:
 
 @contextlib.contextmanager
 def outside_the_heap() -> Iterator[None]:
-    """For loading a model. Its passing copies would leave holes in the heap that no later block fits."""
+    """Keep large blocks out of the heap while a model loads. Its passing copies would leave holes there."""
     trim()
     _glibc("mallopt", M_MMAP_THRESHOLD, 2**17)
     try:

@@ -24,6 +24,8 @@ ECHO_SECONDS = 0.1  # wrappers such as `timeout` and `uv run` pass on a Ctrl-C t
 
 
 class DeviceThread(Executor):
+    """An executor whose jobs are done by the thread that calls `run`."""
+
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
 
@@ -45,29 +47,33 @@ class DeviceThread(Executor):
                 outcome.set_exception(error)
 
         threading.Thread(target=asyncio.run, args=(report(),), name="skerry-loop", daemon=True).start()
-        with _signals_trip(stop_signal):
+        with _signals_stop_run(stop_signal):
             while self._do_next():
                 pass
         return outcome.result()
 
     def _do_next(self) -> bool:
+        """Do the next job, if one comes soon. False once the event loop has ended."""
         try:
             # A signal that lands on another thread is handled only when this one wakes.
             job = self._jobs.get(timeout=0.2)
         except queue.Empty:
             return True
-        if job is not None and job[0].set_running_or_notify_cancel():
+        if job is None:
+            return False
+        future, work = job
+        if future.set_running_or_notify_cancel():
             try:
-                job[0].set_result(job[1]())
+                future.set_result(work())
             except BaseException as error:
-                job[0].set_exception(error)
+                future.set_exception(error)
                 if not isinstance(error, Exception):
                     raise
-        return job is not None
+        return True
 
 
 @contextlib.contextmanager
-def _signals_trip(stop_signal: StopSignal) -> Iterator[None]:
+def _signals_stop_run(stop_signal: StopSignal) -> Iterator[None]:
     """The first Ctrl-C, SIGTERM or SIGHUP asks the run to save and stop. A second Ctrl-C stops it at once."""
     first_press: float | None = None
 

@@ -60,7 +60,7 @@ def pin_code_of(value: object) -> None:
 
 
 class Signature:
-    """Fills a function's parameters by name. `skip` leaves out a method's first."""
+    """Fills a function's parameters by name. `args` are fixed ones, and `skip` leaves out a method's `self`."""
 
     def __init__(self, function: Callable[..., Any], label: str, args: Mapping[str, Any], skip: int = 0) -> None:
         try:
@@ -70,7 +70,8 @@ class Signature:
         if positional := [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY and p.default is p.empty]:
             raise UsageError(f'{label} takes "{positional[0]}" by position, but arguments go by name.')
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self.label, self.names = label, {p.name for p in named}
+        self.label = label  # for messages
+        self.names = {p.name for p in named}
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.args = {key: value for key, value in args.items() if self.takes(key)}
         self.required = {p.name for p in named if p.default is p.empty} - self.args.keys()
@@ -79,9 +80,11 @@ class Signature:
         return self._takes_all or name in self.names
 
     def select(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the arguments that the function takes."""
         return {key: value for key, value in given.items() if self.takes(key)}
 
     def fill(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments for a call: the selected ones, and the fixed ones."""
         return self.select(given) | self.args
 
 
@@ -107,7 +110,7 @@ def user_traceback(error: BaseException) -> str:
 
 
 def reraise_if_stopping(error: BaseException) -> None:
-    """Users' code may raise CancelledError by itself. That is its own failure, and no request to stop."""
+    """Raise `error` if it ends the run or this task. A CancelledError that user code raises by itself does neither."""
     task = asyncio.current_task()
     if isinstance(error, RunError) or (isinstance(error, asyncio.CancelledError) and task and task.cancelling()):
         raise error

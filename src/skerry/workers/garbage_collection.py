@@ -20,7 +20,7 @@ def paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Libraries' objects last as long as the process, and searching torch's takes a fifth of a start."""
+    """Around heavy imports. Their objects last as long as the process, and searching them takes a fifth of a start."""
     with paused():
         yield
         if owns_process:  # a user's own objects might never be freed

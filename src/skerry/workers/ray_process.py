@@ -30,11 +30,13 @@ def _ray(address: str) -> Any:
 
 
 def connect(address: str) -> None:
-    """On the main thread, where Ray wants to be started."""
+    """Join the cluster. Call it on the main thread, where Ray wants to be started."""
     _ray(address)
 
 
 class _Relay:
+    """The Ray actor."""
+
     async def start(self) -> None:
         self._process = await LocalProcess.start()
 
@@ -50,12 +52,14 @@ class _Relay:
 
 
 class RayProcess:
+    """A `Process` on a Ray cluster. `options` are its actor's."""
+
     def __init__(self, address: str, options: dict[str, Any]) -> None:
-        self._ray, self.replies = _ray(address), asyncio.StreamReader()
+        self._ray = _ray(address)
+        self.replies = asyncio.StreamReader()
         # Agents mostly wait. One that reserved a core could keep its own group from ever starting.
-        self._actor = (
-            self._ray.remote(_Relay).options(**{"num_cpus": 0, "scheduling_strategy": "SPREAD"} | options).remote()
-        )
+        options = {"num_cpus": 0, "scheduling_strategy": "SPREAD"} | options
+        self._actor = self._ray.remote(_Relay).options(**options).remote()
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._loss: str | None = None
         self._relaying = asyncio.create_task(self._relay())

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 
 class RpcClient(abc.ABC, Generic[Target]):
-    """The caller's handle on a target. A call names the method by its class, as in `client.call(Batcher.step, ...)`.
+    """The caller's handle on a target. A call names the method by its class, as in `client.call(Tracker.feed)`.
 
     So mypy checks each call's arguments and result, wherever the target lives.
     """
@@ -60,9 +60,6 @@ class RpcClient(abc.ABC, Generic[Target]):
     async def call_with_callback(self, method: Callable[..., Any], /, *args: Any, callback: Callback) -> Any:
         """Like `call`, with one more argument for the method: a function that runs `callback`, giving a `Future`."""
         return await self._invoke(method.__name__, args, {}, callback)
-
-    async def call_by_name(self, method: str, *args: Any, callback: Callback | None = None) -> Any:
-        return await self._invoke(method, args, {}, callback)
 
     @abc.abstractmethod
     async def close(self) -> None:
@@ -105,11 +102,11 @@ class ThreadClient(RpcClient[Target]):
 
 
 class WorkerError(Exception):
-    """The guest raised. The message is its traceback."""
+    """The target raised. The message is its traceback."""
 
 
 class ProcessClient(RpcClient[Target]):
-    """A child that can be killed alone, keeps state between calls, and ends when this process does.
+    """A target in a child process, which can be killed alone, keeps its state, and ends when this one does.
 
     It is not multiprocessing's, which would run the user's script again and cannot take a notebook's functions.
     A call that is cancelled is interrupted, and if it has not ended after `grace` seconds the process is killed.
@@ -136,20 +133,20 @@ class ProcessClient(RpcClient[Target]):
         return await ProcessClient.start_packed(pack(functools.partial(factory, **kwargs), *args), LocalProcess.start)
 
     @classmethod
-    async def start_packed(cls, guest: bytes, spawn: Callable[[], Awaitable[Process]]) -> "ProcessClient[Target]":
-        host = cls(await spawn())
+    async def start_packed(cls, target: bytes, spawn: Callable[[], Awaitable[Process]]) -> "ProcessClient[Target]":
+        client = cls(await spawn())
         try:
-            await host._exchange([guest], None)
+            await client._exchange([target], None)
         except BaseException:
-            await host.close()
+            await client.close()
             raise
-        return host
+        return client
 
     async def _invoke(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], callback: Callback | None) -> Any:
         return await self._exchange([pickle.dumps(name), pickle.dumps((args, kwargs, callback is not None))], callback)
 
     async def ping(self, patience: float) -> None:
-        """Wait for the guest's event loop to answer. After `patience` seconds the process is killed."""
+        """Wait for the target's event loop to answer. After `patience` seconds the process is killed."""
         if self.alive:
             _, reply = self._request(PING, [], None)
             self._kill_unless(reply, patience)
@@ -237,7 +234,7 @@ class ProcessClient(RpcClient[Target]):
 
 
 def pack(factory: Callable[..., Any], *args: Any) -> bytes:
-    """A guest as its process receives it: first the user's modules, since the rest may refer to them."""
+    """A target's factory as its process receives it: first the user's modules, since the rest may refer to them."""
     return pickle.dumps(MODULES) + cloudpickle.dumps((factory, args))
 
 

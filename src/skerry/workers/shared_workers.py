@@ -67,13 +67,13 @@ class SharedWorkers:
         try:
             with waiting():
                 async with cohort.starting:
-                    if cohort.process is None or not cohort.process.host.alive:
+                    if cohort.process is None or not cohort.process.client.alive:
                         cohort.process = await self._start_watched(is_retry=cohort is not self._main)
             yield _Seat(cohort.process, self._timeout)
         finally:
             cohort.members -= 1
             if cohort is not self._main and not cohort.members and cohort.process:
-                await cohort.process.host.close()
+                await cohort.process.client.close()
 
     async def _start_watched(self, is_retry: bool) -> "_WatchedProcess":
         async with contextlib.AsyncExitStack() as slot:
@@ -88,9 +88,9 @@ class SharedWorkers:
     async def _watch(self, process: "_WatchedProcess", is_retry: bool, slot: contextlib.AsyncExitStack) -> None:
         """Ping a process for as long as it lives, and then give its slot back."""
         async with slot:
-            while not process.host.is_closed:
+            while not process.client.is_closed:
                 await process.ping(self._patience if is_retry else float("inf"))
-                await process.host.wait_closed(PING_SECONDS)
+                await process.client.wait_closed(PING_SECONDS)
 
 
 class _Cohort:
@@ -110,8 +110,8 @@ class _Cohort:
 class _WatchedProcess:
     """A process, and for how long its event loop has been blocked in all."""
 
-    def __init__(self, host: ProcessClient[Any]) -> None:
-        self.host = host
+    def __init__(self, client: ProcessClient[Any]) -> None:
+        self.client = client
         self._blocked_before = 0.0
         self._pinged_at: float | None = None
 
@@ -123,14 +123,14 @@ class _WatchedProcess:
     async def ping(self, patience: float) -> None:
         self._pinged_at = time.monotonic()
         try:
-            await self.host.ping(patience)
+            await self.client.ping(patience)
         finally:
             self._blocked_before = self.blocked_seconds
             self._pinged_at = None
 
 
 class _Seat(RpcClient[Any]):
-    """One piece of work's use of a shared process: a `RpcClient` that notes whether a call was cut short."""
+    """One piece of work's use of a shared process: an `RpcClient` that notes whether a call was cut short."""
 
     in_process = False
 
@@ -143,7 +143,7 @@ class _Seat(RpcClient[Any]):
 
     @property
     def alive(self) -> bool:  # type: ignore[override]
-        return self._process.host.alive
+        return self._process.client.alive
 
     @property
     def seconds(self) -> float:
@@ -157,7 +157,7 @@ class _Seat(RpcClient[Any]):
 
     async def _invoke(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], callback: Callback | None) -> Any:
         try:
-            return await self._process.host._invoke(name, args, kwargs, callback)
+            return await self._process.client._invoke(name, args, kwargs, callback)
         except asyncio.CancelledError:
             self.has_timed_out = True
             raise

@@ -8,18 +8,21 @@ T = TypeVar("T")
 
 
 class StopSignal:
+    """Holds the reason why the run must stop, once there is one."""
+
     def __init__(self) -> None:
         self.reason: BaseException | None = None
         self._guarded: set[asyncio.Task[Any]] = set()
 
     def set(self, reason: BaseException) -> None:
-        """The first reason stands. Safe from any thread, and from a signal handler."""
+        """Stop the run. The first reason stands. Safe from any thread, and from a signal handler."""
         if self.reason is None:
             self.reason = reason
             for task in list(self._guarded):
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
     def check(self) -> None:
+        """Raise the reason, if there is one."""
         if self.reason is not None:
             raise self.reason
 

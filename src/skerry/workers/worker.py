@@ -1,4 +1,4 @@
-"""The child's side of a `ProcessClient`: builds the guest, then answers calls until the parent goes.
+"""The child's side of a `ProcessClient`: builds the target, then answers calls until the parent goes.
 
 Plain methods run on the main thread, where signals work. Asynchronous ones run together on an event loop's thread.
 """
@@ -47,7 +47,7 @@ class Worker:
         self._outgoing = outgoing
         self._mark = mark
         self._sending = threading.Lock()
-        self._guest: Any = None
+        self._target: Any = None
         self._jobs: queue.SimpleQueue[tuple[int, Callable[[], Any]]] = queue.SimpleQueue()
         self._running = self._cancelled = -1
         self._tasks: dict[int, asyncio.Task[bytes]] = {}
@@ -71,9 +71,9 @@ class Worker:
                 self._cancel(key)
             elif kind == PING:
                 self._loop.call_soon_threadsafe(self._send, REPLY, key, pickle.dumps((None, None)))
-            elif self._guest is None:
+            elif self._target is None:
                 self._jobs.put((key, functools.partial(self._build, body)))
-            elif inspect.iscoroutinefunction(method := getattr(self._guest, pickle.load(body))):
+            elif inspect.iscoroutinefunction(method := getattr(self._target, pickle.load(body))):
                 self._loop.call_soon_threadsafe(self._start, key, functools.partial(self._invoke, key, method, body))
             else:
                 self._jobs.put((key, functools.partial(self._invoke, key, method, body)))
@@ -82,7 +82,7 @@ class Worker:
         with garbage_collection.importing():
             pickle.load(body)  # installs the user's modules
             factory, args = pickle.load(body)
-        self._guest = factory(*args)
+        self._target = factory(*args)
 
     def _invoke(self, key: int, method: Callable[..., Any], body: BinaryIO) -> Any:
         args, kwargs, has_callback = pickle.load(body)
@@ -148,7 +148,7 @@ class Worker:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def _or_exit(self, work: Callable[[], None]) -> None:
-        """If the parent is gone, perhaps by `kill -9`, this ends a busy guest and its descendants too."""
+        """If the parent is gone, perhaps by `kill -9`, this ends a busy target and its descendants too."""
         try:
             work()
         finally:
@@ -158,7 +158,7 @@ class Worker:
 
 
 def _survive(*_: object) -> None:
-    """A signal handler that does nothing. Unlike SIG_IGN, it does not pass to the programs that the guest runs."""
+    """A signal handler that does nothing. Unlike SIG_IGN, it does not pass to the programs that the target runs."""
 
 
 def _keep_forks_ordinary(pipes: list[int], nowhere: int) -> None:
@@ -183,7 +183,7 @@ def _keep_forks_ordinary(pipes: list[int], nowhere: int) -> None:
 def main() -> None:
     for number in SURVIVED_SIGNALS:
         signal.signal(number, _survive)
-    # The pipes move aside, so that what the guest prints or reads cannot corrupt them.
+    # The pipes move aside, so that what the target prints or reads cannot corrupt them.
     incoming = os.fdopen(os.dup(0), "rb")
     outgoing = os.fdopen(os.dup(1), "wb")
     nowhere = os.open(os.devnull, os.O_RDWR)

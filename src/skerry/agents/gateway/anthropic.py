@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
-from skerry.agents.gateway.dialect import Event, Function, Json, Question, StopStrings, new_id, thinking_of
+from skerry.agents.gateway.dialect import Dialect, Event, Function, Json, Question, StopStrings, new_id, thinking_of
 from skerry.agents.session import Reply
 from skerry.errors import ContextOverflow
 from skerry.records import Message
@@ -22,14 +22,13 @@ class Tool(Function):
     parameters: Json = Field(alias="input_schema")
 
 
-class MessagesRequest(BaseModel):
+class MessagesRequest(Dialect):
     messages: list[Json]
     system: str | list[Json] | None = None
     tools: list[Tool] | None = None
     tool_choice: Json | None = None
     max_tokens: PositiveInt | None = None
     stop_sequences: StopStrings | None = None
-    stream: bool | None = None
 
     def question(self, earlier: dict[str, list[Message]]) -> Question:
         messages = [{"role": "system", "content": self.system}] if self.system else []
@@ -38,28 +37,31 @@ class MessagesRequest(BaseModel):
         return Question(messages, tools, self.max_tokens, self.stop_sequences or [])
 
     def answer(self, reply: Reply, model: str, earlier: dict[str, list[Message]]) -> Json:
-        turn, text, thinking = reply.said.turn, reply.said.message["content"], thinking_of(reply)
-        content: list[Json] = [{"type": "thinking", "thinking": thinking, "signature": ""}] if thinking else []
-        content += [{"type": "text", "text": text}] if text or not reply.calls else []
+        turn = reply.sampled.turn
+        text = reply.sampled.message["content"]
+        content: list[Json] = []
+        if thinking := thinking_of(reply):
+            content.append({"type": "thinking", "thinking": thinking, "signature": ""})
+        if text or not reply.calls:
+            content.append({"type": "text", "text": text})
         for call in reply.calls:
             function = call["function"]
             content.append(
                 {"type": "tool_use", "id": call["id"], "name": function["name"], "input": function["arguments"]}
             )
-        ending = "stop_sequence" if reply.stop_string else "max_tokens" if turn.finish == "length" else "end_turn"
         return {
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": model,
             "content": content,
-            "stop_reason": "tool_use" if reply.calls else ending,
+            "stop_reason": _stop_reason(reply),
             "stop_sequence": reply.stop_string,
             "usage": {"input_tokens": len(turn.context), "output_tokens": len(turn.ids)},
         }
 
     def events(self, answer: Json) -> Iterator[Event]:
-        return ((name, {"type": name} | data) for name, data in _steps(answer))
+        return ((name, {"type": name} | data) for name, data in _stream(answer))
 
 
 def anthropic_error(status: int, error: Exception) -> Json:
@@ -69,8 +71,16 @@ def anthropic_error(status: int, error: Exception) -> Json:
     return {"type": "error", "error": {"type": ERROR_TYPES.get(status, "api_error"), "message": message}}
 
 
+def _stop_reason(reply: Reply) -> str:
+    if reply.calls:
+        return "tool_use"
+    if reply.stop_string:
+        return "stop_sequence"
+    return "max_tokens" if reply.sampled.turn.finish == "length" else "end_turn"
+
+
 def _translate(given: Json) -> Iterator[Message]:
-    """Tool results are blocks of a user's message here, and messages of their own in a template."""
+    """One of Anthropic's messages as a template's. A tool's result, a block there, becomes a message of its own."""
     if isinstance(given["content"], str):
         yield {"role": given["role"], "content": given["content"]}
         return
@@ -98,7 +108,7 @@ def _part(block: Json) -> Json:
     return {"type": "image", "url": f"data:;base64,{source['data']}" if "data" in source else source["url"]}
 
 
-def _steps(answer: Json) -> Iterator[tuple[str, Json]]:
+def _stream(answer: Json) -> Iterator[tuple[str, Json]]:
     ending = {key: answer[key] for key in ("stop_reason", "stop_sequence")}
     usage = answer["usage"] | {"output_tokens": 0}
     yield "message_start", {"message": answer | dict.fromkeys(ending) | {"content": [], "usage": usage}}
@@ -107,7 +117,8 @@ def _steps(answer: Json) -> Iterator[tuple[str, Json]]:
             empty: Json = {"input": {}}
             delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
         else:
-            empty, delta = {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
+            empty = {kind: ""}
+            delta = {"type": f"{kind}_delta", kind: block[kind]}
         yield "content_block_start", {"index": index, "content_block": block | empty}
         yield "content_block_delta", {"index": index, "delta": delta}
         yield "content_block_stop", {"index": index}

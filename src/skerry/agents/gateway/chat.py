@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, field_validator
 
-from skerry.agents.gateway.dialect import Event, Function, Json, Question, StopStrings, new_id, thinking_of
+from skerry.agents.gateway.dialect import Dialect, Event, Function, Json, Question, StopStrings, new_id, thinking_of
 from skerry.agents.session import Reply
 from skerry.records import Message
 
@@ -17,7 +17,7 @@ class Tool(BaseModel):
     function: Function
 
 
-class ChatRequest(BaseModel):
+class ChatRequest(Dialect):
     messages: list[Json]
     tools: list[Tool] | None = None
     tool_choice: Any = None
@@ -25,7 +25,6 @@ class ChatRequest(BaseModel):
     max_completion_tokens: PositiveInt | None = None
     stop: StopStrings | None = None
     n: Literal[1] | None = None
-    stream: bool | None = None
     stream_options: Json | None = None
 
     _one_or_many = field_validator("stop", mode="before")(lambda stop: [stop] if isinstance(stop, str) else stop)
@@ -35,7 +34,8 @@ class ChatRequest(BaseModel):
         return Question(self.messages, tools, self.max_completion_tokens or self.max_tokens, self.stop or [])
 
     def answer(self, reply: Reply, model: str, earlier: dict[str, list[Message]]) -> Json:
-        turn, content = reply.said.turn, reply.said.message["content"]
+        turn = reply.sampled.turn
+        content = reply.sampled.message["content"]
         message: Json = {"role": "assistant", "content": content or (None if reply.calls else "")}
         if thinking := thinking_of(reply):
             message["reasoning_content"] = thinking
@@ -44,7 +44,8 @@ class ChatRequest(BaseModel):
                 call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
                 for call in reply.calls
             ]
-        finish, read, written = "tool_calls" if reply.calls else turn.finish, len(turn.context), len(turn.ids)
+        finish = "tool_calls" if reply.calls else turn.finish
+        read, written = len(turn.context), len(turn.ids)
         return {
             "id": new_id("chatcmpl-"),
             "object": "chat.completion",

@@ -1,9 +1,10 @@
 """What each API's translation offers the server."""
 
+import abc
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
@@ -19,26 +20,35 @@ StopStrings = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)
 
 @dataclass(frozen=True)
 class Question:
+    """A request as a session takes it."""
+
     messages: list[Message]
     tools: list[Json] = field(default_factory=list)
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
 
 
-class Dialect(Protocol):
-    """A request's body. Fields that it does not list, such as temperature, are ignored."""
+class Dialect(BaseModel, abc.ABC):
+    """The body of a request in one API. Fields that it does not list, such as temperature, are ignored."""
 
-    stream: bool | None
+    stream: bool | None = None
 
+    @abc.abstractmethod
     def question(self, earlier: dict[str, list[Message]]) -> Question:
-        """`earlier` is this episode's store of conversations, for APIs that refer to one by id."""
+        """Translate the request. `earlier` has the episode's conversations, for APIs that refer to one by id."""
 
-    def answer(self, reply: Reply, model: str, earlier: dict[str, list[Message]]) -> Json: ...
+    @abc.abstractmethod
+    def answer(self, reply: Reply, model: str, earlier: dict[str, list[Message]]) -> Json:
+        """The response's body."""
 
-    def events(self, answer: Json) -> Iterator[Event]: ...
+    @abc.abstractmethod
+    def events(self, answer: Json) -> Iterator[Event]:
+        """That body as a stream of server-sent events."""
 
 
 class Function(BaseModel):
+    """A tool that a request offers."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -54,11 +64,13 @@ def new_id(prefix: str) -> str:
 
 
 def thinking_of(reply: Reply) -> str | None:
-    return next(filter(None, map(reply.said.message.get, THINKING_KEYS)), None)
+    return next(filter(None, map(reply.sampled.message.get, THINKING_KEYS)), None)
 
 
 def openai_error(status: int, error: Exception) -> Json:
-    message, code = str(error), {401: "invalid_api_key", 404: "not_found", 413: "request_too_large"}.get(status)
+    """An error's body, in the words that OpenAI's clients know."""
+    message = str(error)
+    code = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large"}.get(status)
     if isinstance(error, ContextOverflow):
         code = "context_length_exceeded"
         message = (

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import PositiveInt
 
-from skerry.agents.gateway.dialect import Event, Function, Json, Question, new_id, thinking_of
+from skerry.agents.gateway.dialect import Dialect, Event, Function, Json, Question, new_id, thinking_of
 from skerry.agents.session import Reply
 from skerry.errors import BadMessages
 from skerry.records import Message
@@ -17,14 +17,13 @@ class Tool(Function):
     type: Literal["function"]
 
 
-class ResponsesRequest(BaseModel):
+class ResponsesRequest(Dialect):
     input: str | list[Json]
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[Tool] | None = None
     tool_choice: Any = None
     max_output_tokens: PositiveInt | None = None
-    stream: bool | None = None
 
     def question(self, earlier: dict[str, list[Message]]) -> Question:
         if self.previous_response_id and self.previous_response_id not in earlier:
@@ -37,7 +36,9 @@ class ResponsesRequest(BaseModel):
         return Question(system + messages, tools, self.max_output_tokens)
 
     def answer(self, reply: Reply, model: str, earlier: dict[str, list[Message]]) -> Json:
-        turn, identity, is_cut = reply.said.turn, new_id("resp_"), reply.said.turn.finish == "length"
+        turn = reply.sampled.turn
+        identity = new_id("resp_")
+        is_cut = turn.finish == "length"
         earlier[identity] = reply.messages[bool(self.instructions) :]  # instructions do not carry over
         read, written = len(turn.context), len(turn.ids)
         return {
@@ -64,12 +65,12 @@ class ResponsesRequest(BaseModel):
         }
 
     def events(self, answer: Json) -> Iterator[Event]:
-        for number, (name, data) in enumerate(_steps(answer)):
+        for number, (name, data) in enumerate(_stream(answer)):
             yield f"response.{name}", {"type": f"response.{name}", "sequence_number": number} | data
 
 
 def _append(messages: list[Message], item: Json) -> None:
-    """The API lists a reply's reasoning, text and calls apart, and a template wants them in one message."""
+    """Add an input item to a chat. A reply's reasoning, text and calls are items apart, and become one message."""
     kind = item.get("type") or "message"
     if kind == "function_call_output":
         messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
@@ -94,7 +95,7 @@ def _items(reply: Reply) -> Iterator[Json]:
     if thinking := thinking_of(reply):
         content = [{"type": "reasoning_text", "text": thinking}]
         yield {"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": content}
-    if (text := reply.said.message["content"]) or not reply.calls:
+    if (text := reply.sampled.message["content"]) or not reply.calls:
         part = {"type": "output_text", "text": text, "annotations": []}
         yield {"type": "message", "id": new_id("msg_"), "role": "assistant", "status": "completed", "content": [part]}
     for call in reply.calls:
@@ -102,7 +103,7 @@ def _items(reply: Reply) -> Iterator[Json]:
         yield {"type": "function_call", "id": new_id("fc_"), "call_id": call["id"], "status": "completed"} | function
 
 
-def _steps(answer: Json) -> Iterator[tuple[str, Json]]:
+def _stream(answer: Json) -> Iterator[tuple[str, Json]]:
     blank: Json = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     opening = {"response": answer | blank}
     yield from (("created", opening), ("in_progress", opening))
@@ -114,7 +115,8 @@ def _steps(answer: Json) -> Iterator[tuple[str, Json]]:
             yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
             yield "function_call_arguments.done", place | {"arguments": item["arguments"], "name": item["name"]}
         elif item["type"] == "message":
-            part, place = item["content"][0], place | {"content_index": 0}
+            part = item["content"][0]
+            place = place | {"content_index": 0}
             yield "content_part.added", place | {"part": part | {"text": ""}}
             yield "output_text.delta", place | {"delta": part["text"], "logprobs": []}
             yield "output_text.done", place | {"text": part["text"], "logprobs": []}

@@ -26,7 +26,11 @@ from skerry.config import GatewayConfig
 from skerry.errors import BadMessages, LimitReached, Refusal, RunError, UsageError
 from skerry.records import Message
 
-DIALECTS = {"/v1/chat/completions": ChatRequest, "/v1/responses": ResponsesRequest, "/v1/messages": MessagesRequest}
+DIALECTS: dict[str, type[Dialect]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
+}
 LARGE_BYTES = 2**20  # a smaller body is parsed without a look at its size
 # All up to the next comma or opening bracket that is not in a string: about one match for each value.
 JSON_VALUE = re.compile(rb'(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[^",\[{]++)*+(?:[,\[{]|\Z)', re.DOTALL)
@@ -34,16 +38,22 @@ VALUES_PER_TOKEN = 4  # more than any API spends on wrapping a token
 
 
 @dataclass
-class Guest:
+class Caller:
+    """An episode that may call the gateway."""
+
     session: Session
-    earlier: dict[str, list[Message]] = field(default_factory=dict)
+    earlier: dict[str, list[Message]] = field(default_factory=dict)  # conversations, by their response's id
     requests: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
 class Gateway:
+    """Serves each episode's session at `url`, under the name `model`."""
+
     def __init__(self, config: GatewayConfig, model: str) -> None:
-        self._config, self.model, self.url = config, model, ""
-        self._guests: dict[bytes, Guest] = {}  # by the key's digest, so that a look-up's time says nothing of a key
+        self.model = model
+        self.url = ""
+        self._config = config
+        self._callers: dict[bytes, Caller] = {}  # by the key's digest, so that a look-up's time says nothing of a key
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
         app = web.Application(client_max_size=self._config.max_body_bytes)
@@ -62,53 +72,57 @@ class Gateway:
         except (OSError, OverflowError) as error:
             raise UsageError(f'gateway.listen = "{self._config.listen}": {error}.') from None
         reachable = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
-        self.url = (
-            (self._config.public_url or f"http://{reachable}:{runner.addresses[0][1]}").rstrip("/").removesuffix("/v1")
-        )
+        url = self._config.public_url or f"http://{reachable}:{runner.addresses[0][1]}"
+        self.url = url.rstrip("/").removesuffix("/v1")
 
     @contextlib.contextmanager
     def admit(self, session: Session) -> Iterator[str]:
+        """The key that opens a session. As the block ends, so do the key and its running requests."""
         key = f"sk-{secrets.token_urlsafe(32)}"
-        self._guests[_digest(key)] = Guest(session)
+        self._callers[_digest(key)] = Caller(session)
         try:
             yield key
         finally:
-            for request in self._guests.pop(_digest(key)).requests:
+            for request in self._callers.pop(_digest(key)).requests:
                 request.cancel()
 
     async def _guarded(
-        self, handler: Callable[[web.Request, Guest], Awaitable[web.StreamResponse]], request: web.Request
+        self, handler: Callable[[web.Request, Caller], Awaitable[web.StreamResponse]], request: web.Request
     ) -> web.StreamResponse:
+        """Call `handler` for a request with a valid key, and answer an error in the shape of the request's API."""
+
         def refuse(status: int, error: Exception) -> web.Response:
             shape = anthropic_error if request.path.startswith("/v1/messages") else openai_error
             return web.json_response(shape(status, error), status=status)
 
         # An SDK may add a second key from its environment.
         keys = (request.headers.get("x-api-key", ""), request.headers.get("Authorization", "").partition(" ")[2])
-        guest, task = next(filter(None, (self._guests.get(_digest(key)) for key in keys)), None), asyncio.current_task()
-        if guest is None or task is None:
+        caller = next(filter(None, (self._callers.get(_digest(key)) for key in keys)), None)
+        task = asyncio.current_task()
+        if caller is None or task is None:
             return refuse(401, Exception("The API key is wrong, or its episode has ended."))
-        guest.requests.add(task)
+        caller.requests.add(task)
         try:
-            return await handler(request, guest)
+            return await handler(request, caller)
         except web.HTTPException as error:
             if isinstance(error, web.HTTPRequestEntityTooLarge):
-                guest.session.note(LimitReached("A request is larger than gateway.max_body_bytes."))
+                caller.session.note_refusal(LimitReached("A request is larger than gateway.max_body_bytes."))
             return refuse(error.status, Exception(error.text))
         except Refusal as refusal:
             if isinstance(refusal, HugePrompt):
-                guest.session.note(refusal)
+                caller.session.note_refusal(refusal)
             return refuse(400, refusal)
         except RunError as error:
             return refuse(500, error)
         finally:
-            guest.requests.discard(task)
+            caller.requests.discard(task)
 
-    async def _complete(self, kind: Any, request: web.Request, guest: Guest) -> web.StreamResponse:
-        session, (body, question) = guest.session, await self._read(kind, request, guest)
-        messages = session.adopt(question.messages, read_files=False)
-        reply = await session.serve(messages, question.tools, question.max_tokens, question.stop)
-        answer = body.answer(reply, self.model, guest.earlier)
+    async def _complete(self, kind: type[Dialect], request: web.Request, caller: Caller) -> web.StreamResponse:
+        session = caller.session
+        body, question = await self._read(kind, request, caller)
+        messages = session.normalise(question.messages, read_files=False)
+        reply = await session.sample_or_empty(messages, question.tools, question.max_tokens, question.stop)
+        answer = body.answer(reply, self.model, caller.earlier)
         if body.stream:
             response = web.Response(text="".join(map(_frame, body.events(answer))), content_type="text/event-stream")
         else:
@@ -122,29 +136,31 @@ class Gateway:
             session.revoke(reply)
         return response
 
-    async def _count(self, request: web.Request, guest: Guest) -> web.StreamResponse:
+    async def _count(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         try:
-            _, question = await self._read(MessagesRequest, request, guest)
-            _, ids = guest.session.encode(guest.session.adopt(question.messages, read_files=False), question.tools)
+            _, question = await self._read(MessagesRequest, request, caller)
+            _, ids = caller.session.encode(
+                caller.session.normalise(question.messages, read_files=False), question.tools
+            )
         except HugePrompt as overflow:  # an agent counts in order to shorten, and an estimate serves for that
             return web.json_response({"input_tokens": overflow.tokens})
         return web.json_response({"input_tokens": len(ids)})
 
-    async def _list_models(self, request: web.Request, guest: Guest) -> web.StreamResponse:
+    async def _list_models(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         model = {"id": self.model, "object": "model", "type": "model", "created": 0, "owned_by": "skerry"}
-        model |= {"display_name": self.model, "max_model_len": guest.session.sampler.max_context_tokens}
+        model |= {"display_name": self.model, "max_model_len": caller.session.sampler.max_context_tokens}
         return web.json_response({"object": "list", "data": [model], "has_more": False})
 
-    async def _read(self, kind: Any, request: web.Request, guest: Guest) -> tuple[Dialect, Question]:
+    async def _read(self, kind: type[Dialect], request: web.Request, caller: Caller) -> tuple[Dialect, Question]:
         if (request.content_length or 0) > self._config.max_body_bytes:
             raise web.HTTPRequestEntityTooLarge(self._config.max_body_bytes, request.content_length or 0)
         content = await request.read()
         if len(content) <= LARGE_BYTES:
-            return _parse(kind, content, guest)
-        capacity = guest.session.sampler.capacity
+            return _parse(kind, content, caller)
+        capacity = caller.session.sampler.capacity
         if _has_too_many_values(content, capacity):
             raise capacity.refusal(len(content))
-        body, question = _parse(kind, content, guest)
+        body, question = _parse(kind, content, caller)
         if overflow := capacity.overflow(question.messages, question.tools):
             raise overflow
         return body, question
@@ -156,10 +172,10 @@ def _has_too_many_values(content: bytes, capacity: Capacity) -> bool:
     return next(beyond, None) is not None
 
 
-def _parse(kind: Any, content: bytes, guest: Guest) -> tuple[Dialect, Question]:
+def _parse(kind: type[Dialect], content: bytes, caller: Caller) -> tuple[Dialect, Question]:
     try:
         body = kind.model_validate_json(content)
-        return body, body.question(guest.earlier)
+        return body, body.question(caller.earlier)
     except pydantic.ValidationError as invalid:
         error = invalid.errors()[0]
         raise BadMessages(f"{'.'.join(map(str, error['loc'])) or 'body'}: {error['msg']}") from None
@@ -167,7 +183,7 @@ def _parse(kind: Any, content: bytes, guest: Guest) -> tuple[Dialect, Question]:
         raise BadMessages(f"A message lacks a field, or has one of the wrong type ({error!r:.80}).") from None
 
 
-async def _not_found(request: web.Request, _: Guest) -> web.StreamResponse:
+async def _not_found(request: web.Request, _: Caller) -> web.StreamResponse:
     raise web.HTTPNotFound(text=f"The gateway serves POST {', '.join(DIALECTS)} and GET /v1/models.")
 
 

@@ -7,40 +7,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skerry.attention.prefix_tree import Ints
+from skerry.kernels.common import Ints
 
-LEAST_ROWS, LEAST_SLOTS = 32, 2**16
-COLUMNS = 5  # of each row: its token, position and slot, and where its path starts and stops
+LEAST_ROWS = 32
+LEAST_SLOTS = 2**16
+COLUMNS = 5  # of each row: its token, its position, its slot, and where its path starts and stops
 
 
 class DecodeGraph:
-    """`forward` takes those five columns and all the paths' slots, and returns the rows' logits."""
+    """Captures `forward` for a number of rows, and replays it for as long as the rows fit.
+
+    `forward` takes the five columns [rows] and all the paths' slots, and returns the logits [rows, vocabulary].
+    """
 
     def __init__(self, forward: Callable[..., Tensor], device: torch.device) -> None:
-        self._forward, self._device, self._stream = forward, device, torch.cuda.Stream(device)
+        self._forward = forward
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs = torch.empty(0, dtype=torch.int64)
-        self._rows, self._is_fit = 0, True
+        self._can_capture = True
+        self._rows = 0  # that the graph was captured for
+        self._inputs = torch.empty(0, dtype=torch.int64)  # the columns, and then the slots
 
-    def forget(self) -> None:
-        """It must be called when the weights or the cache move in memory."""
+    def invalidate(self) -> None:
+        """Capture anew at the next call. This is needed whenever the weights or the cache move in memory."""
         self._rows = 0
 
     def __call__(self, ids: Ints, paths: Sequence[Ints]) -> Tensor:
-        slots, lengths = np.concatenate(paths), np.array([len(path) for path in paths])
-        stops, rows = lengths.cumsum(), max(LEAST_ROWS, 1 << (len(paths) - 1).bit_length())
-        is_new = not rows <= self._rows <= 2 * rows or len(self._inputs) < COLUMNS * self._rows + len(slots)
-        if is_new:
+        """The logits after each path's last token. Spare rows follow those."""
+        slots = np.concatenate(paths)
+        lengths = np.array([len(path) for path in paths])
+        stops = lengths.cumsum()
+
+        rows = max(LEAST_ROWS, 1 << (len(paths) - 1).bit_length())
+        still_fits = rows <= self._rows <= 2 * rows and COLUMNS * self._rows + len(slots) <= len(self._inputs)
+        if not still_fits:
             self._rows = rows
-            self._inputs = torch.empty(
-                COLUMNS * rows + max(LEAST_SLOTS, 4 * len(slots)), dtype=torch.int64, device=self._device
-            )
+            size = COLUMNS * rows + max(LEAST_SLOTS, 4 * len(slots))
+            self._inputs = torch.empty(size, dtype=torch.int64, device=self._device)
+
         # Spare rows repeat a real one, so they write to the cache only what that writes too.
         order = np.concatenate([np.arange(len(paths)), np.full(self._rows - len(paths), lengths.argmin())])
         columns = np.stack([ids, lengths - 1, slots[stops - 1], stops - lengths, stops])[:, order]
         self._inputs[: columns.size + len(slots)].copy_(torch.from_numpy(np.concatenate([*columns, slots])))
+
         with torch.cuda.device(self._device):
-            if is_new and self._is_fit:
+            if not still_fits and self._can_capture:
                 self._capture()
             if self._graph is None:
                 return self._run()
@@ -48,9 +60,9 @@ class DecodeGraph:
         return self._logits
 
     def _run(self) -> Tensor:
-        return self._forward(
-            *self._inputs[: COLUMNS * self._rows].view(COLUMNS, -1), self._inputs[COLUMNS * self._rows :]
-        )
+        columns = self._inputs[: COLUMNS * self._rows].view(COLUMNS, -1)
+        slots = self._inputs[COLUMNS * self._rows :]
+        return self._forward(*columns, slots)
 
     def _capture(self) -> None:
         # What is compiled, fused or allocated only once must be there already, and belong to the usual stream.
@@ -58,8 +70,8 @@ class DecodeGraph:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             if self._graph is None:
-                self._is_fit = _never_waits(self._run)
-            if self._is_fit:
+                self._can_capture = _never_waits(self._run)
+            if self._can_capture:
                 # Not torch.cuda.graph, which would empty the allocator's cache under the trainer at every step.
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._graph.pool() if self._graph else None, capture_error_mode="thread_local")

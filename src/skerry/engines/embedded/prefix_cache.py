@@ -1,44 +1,53 @@
-"""Which token's keys and values lie in which slot."""
+"""The bookkeeping of the KV cache: which token's keys and values lie in which slot."""
+
+from __future__ import annotations
 
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-ROOT = -1
+ROOT = -1  # the parent of a sequence's first token
+
+
+def new_path() -> array[int]:
+    """An empty path. A path holds the slots of one sequence's tokens."""
+    return array("q")
 
 
 class PrefixCache:
-    """A prefix tree with one slot a token. A path holds the slots of one sequence, and keeps them from eviction."""
+    """A prefix tree with one slot a token. A slot that no path holds stays cached until its room is needed."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._slot_of: dict[tuple[int, int], int] = {}  # by (parent's slot, token)
-        self._key_of: list[tuple[int, int]] = []
-        self._holders: list[int] = []
+        self._slot_of: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
+        self._key_of: list[tuple[int, int]] = []  # the inverse of that
+        self._holders: list[int] = []  # how many paths hold each slot
         # Least recently used first. A slot gets here after its descendants, so it outlives them.
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
     def room(self) -> int:
+        """How many slots can be allocated."""
         return self.capacity - len(self._key_of) + len(self._idle)
 
     @property
     def extent(self) -> int:
-        """Every slot that was ever given out lies below this."""
+        """How many slots have ever been used. They are the first ones."""
         return len(self._key_of)
 
-    def follow(self, path: "array[int]", tokens: Sequence[int]) -> None:
-        """Extend `path` along `tokens` as far as they are cached."""
+    def follow(self, path: array[int], tokens: Sequence[int]) -> None:
+        """Extend `path` along `tokens`, as far as they are cached."""
         while len(path) < len(tokens):
-            slot = self._slot_of.get((path[-1] if path else ROOT, tokens[len(path)]))
+            parent = path[-1] if path else ROOT
+            slot = self._slot_of.get((parent, tokens[len(path)]))
             if slot is None:
                 return
             self._holders[slot] += 1
             self._idle.pop(slot, None)
             path.append(slot)
 
-    def allocate(self, path: "array[int]", tokens: Sequence[int], count: int) -> Sequence[int]:
-        """Extend `path` by `count` new slots, which the caller must fill. There must be room."""
+    def allocate(self, path: array[int], tokens: Sequence[int], count: int) -> Sequence[int]:
+        """Extend `path` by `count` new slots, and return those for the caller to fill. There must be room."""
         for token in tokens[len(path) : len(path) + count]:
             key = (path[-1] if path else ROOT, token)
             if len(self._key_of) < self.capacity:
@@ -48,12 +57,14 @@ class PrefixCache:
             else:
                 slot, _ = self._idle.popitem(last=False)
                 del self._slot_of[self._key_of[slot]]
-                self._key_of[slot], self._holders[slot] = key, 1
+                self._key_of[slot] = key
+                self._holders[slot] = 1
             self._slot_of[key] = slot
             path.append(slot)
         return path[len(path) - count :]
 
     def release(self, path: Sequence[int]) -> None:
+        """Let a path's slots be evicted, unless another path holds them."""
         for slot in reversed(path):
             self._holders[slot] -= 1
             if not self._holders[slot]:

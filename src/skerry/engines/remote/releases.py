@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from skerry.config import EngineConfig
 from skerry.engines.remote.replica import Release
@@ -11,6 +11,9 @@ from skerry.engines.remote.server import Server
 from skerry.engines.weights import Weights
 from skerry.errors import RunError, SkerryError
 from skerry.models.loading import ModelSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 PROBE = "The ferry left the harbour at 7, and 19 of its 240 passengers asked why the sea was green that day."
 PROBE_TOKENS = 32
@@ -27,7 +30,9 @@ def sends_adapter(config: EngineConfig, spec: ModelSpec) -> bool:
 class Releases:
     """Makes each version of the policy into what servers load: a folder, or a transfer."""
 
-    def __init__(self, config: EngineConfig, folder: Path, spec: ModelSpec, tokenizer: Any) -> None:
+    def __init__(
+        self, config: EngineConfig, folder: Path, spec: ModelSpec, tokenizer: "PreTrainedTokenizerBase"
+    ) -> None:
         self._config = config
         self._folder = folder
         self._precision = spec.precision
@@ -60,7 +65,7 @@ class Releases:
         return Release(label, version, model, adapter, probe=probe)
 
     def prune(self, everything: bool = False) -> None:
-        """The newest stays for replicas that return."""
+        """Delete the releases' folders. The newest stays for replicas that come back."""
         for path in self._folder.glob("skerry-*"):
             if everything or path != self._newest:
                 shutil.rmtree(path, ignore_errors=True)

@@ -13,9 +13,9 @@ from skerry.engines.remote.server import Piece, Server, ServerError
 T = TypeVar("T")
 POLL_SECONDS = 0.05
 HEALTH_SECONDS = 30
-FAR = {16: 0.25, 32: 0.01}  # a mean gap in log-probs that rounding to that many bits does not explain
-EXACT = 1e-3  # a gap that only 32 bits on both sides give
-MOVED = 0.01  # a change in the trainer's that a server in bf16 must show too
+MAX_GAP = {16: 0.25, 32: 0.01}  # a mean gap in log-probs that rounding to that many bits does not explain
+FP32_GAP = 1e-3  # a gap that only 32 bits on both sides give
+VISIBLE_CHANGE = 0.01  # a change in the trainer's that a server in bf16 must show too
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,15 @@ class Release:
 
 
 class Replica:
+    """A server, with its running calls and the release that it holds."""
+
     def __init__(self, server: Server, temperature: float) -> None:
-        self.server, self._temperature = server, temperature
+        self.server = server
+        self._temperature = temperature
         self.release: Release | None = None  # None while it is down
         self.context_tokens = 0  # the most in a prompt and its reply, as it said when it last came up
-        self.capacity = 0  # the same, but whoever starts it again resets this, to see whether it comes up
-        self._far = FAR[16]
+        self.has_come_up = False  # since it was last started
+        self._max_gap = MAX_GAP[16]
         self.calls: set[asyncio.Task[Piece]] = set()
         self._last_change: tuple[list[float], list[float]] | None = None  # its probe then, and the trainer's
 
@@ -53,22 +56,29 @@ class Replica:
             call.cancel()
 
     def mark_down(self) -> None:
-        self.release, self._last_change, self._far = None, None, FAR[16]
+        """Forget what it holds, and fail its running calls."""
+        self.release = None
+        self._last_change = None
+        self._max_gap = MAX_GAP[16]
         for call in self.calls:
             call.cancel()
 
     async def check(self, release: Release) -> None:
+        """Raise unless the server is up and still holds the release."""
         if await within(HEALTH_SECONDS, self.server.label()) != release.label:
             raise ServerError("it has restarted, or another run is using it")
 
     async def take(self, release: Release) -> None:
-        """Its running requests return what they have, so that no token is of two versions."""
-        server, is_new = self.server, self.release is None
+        """Load a release. Running requests first return what they have, so that no token is of two versions."""
+        server = self.server
+        is_new = self.release is None
         if is_new:
-            self.context_tokens = self.capacity = await within(HEALTH_SECONDS, server.connect())
+            self.context_tokens = await within(HEALTH_SECONDS, server.connect())
+            self.has_come_up = True
         await server.abort()
         while self.calls:  # one may have been on its way
-            if (await asyncio.wait(self.calls, timeout=POLL_SECONDS))[1]:
+            _, still_running = await asyncio.wait(self.calls, timeout=POLL_SECONDS)
+            if still_running:
                 await server.abort()
             await asyncio.sleep(0)
         if server.adapter:
@@ -85,21 +95,25 @@ class Replica:
         while not await server.clear_cache():
             await asyncio.sleep(POLL_SECONDS)
         if release.probe:
-            self._verify(await server.logprobs(release.probe[0]), release.probe[1])
+            ids, expected = release.probe
+            self._verify(await server.logprobs(ids), expected)
         if is_new and self._temperature != 1:
             await server.check_temperature()
         await server.set_label(release.label)
         self.release = release
 
     def _verify(self, found: list[float], expected: list[float]) -> None:
-        """An update is too small to tell from rounding, so a server must also change when the trainer has."""
-        if not (gap := _gap(found, expected)) <= self._far:
+        """Raise unless the server's log-probs are the trainer's.
+
+        One update is too small to tell from rounding, so the server's must also change when the trainer's have.
+        """
+        if not (gap := _gap(found, expected)) <= self._max_gap:
             cause = f"its log-probs are {gap:.2f} from the trainer's. It serves another model, or loaded only a part."
             raise ServerError(f"it does not have the trainer's weights: {cause}", is_refusal=True)
-        self._far = FAR[32] if gap < EXACT else self._far
+        self._max_gap = MAX_GAP[32] if gap < FP32_GAP else self._max_gap
         if not self._last_change or found != self._last_change[0]:
             self._last_change = found, expected
-        elif _gap(expected, self._last_change[1]) > MOVED:
+        elif _gap(expected, self._last_change[1]) > VISIBLE_CHANGE:
             raise ServerError("it reported a load, but still has the earlier weights.", is_refusal=True)
 
 
@@ -108,6 +122,7 @@ def _gap(first: list[float], second: list[float]) -> float:
 
 
 async def within(seconds: float, work: Awaitable[T]) -> T:
+    """Await a server's answer for at most this long."""
     try:
         return await asyncio.wait_for(work, seconds)
     except TimeoutError:

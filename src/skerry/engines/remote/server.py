@@ -11,7 +11,7 @@ from skerry.engines.protocol import Sampling
 
 
 class ServerError(Exception):
-    """`is_refusal` if the server is there and will not do it, so that trying again is of no use."""
+    """A call has failed. It `is_refusal` if the server is there and will not do it, so that a retry is of no use."""
 
     def __init__(self, message: str, is_refusal: bool = False) -> None:
         super().__init__(message)
@@ -42,18 +42,21 @@ class Launch:
 
 
 class Server(ABC):
+    """The client of one server. To add a kind, subclass this and list it in run/servers.py and config/engine.py."""
+
     def __init__(self, url: str, client: aiohttp.ClientSession) -> None:
-        self.url, self._client = url.rstrip("/"), client
+        self.url = url.rstrip("/")
+        self._client = client
         self.adapter: str | None = None  # that requests name
 
     @staticmethod
     @abstractmethod
     def command(launch: Launch) -> tuple[list[str], dict[str, str]]:
-        """Python's arguments, and environment variables."""
+        """How to start one: the arguments for Python, and environment variables."""
 
     @abstractmethod
     async def connect(self) -> int:
-        """Returns the most tokens in a prompt and its reply."""
+        """Check that it is up. Returns the most tokens in a prompt and its reply."""
 
     @abstractmethod
     async def check_temperature(self) -> None:
@@ -61,11 +64,11 @@ class Server(ABC):
 
     @abstractmethod
     async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Piece:
-        """Every sampling field is sent, so that no default of the server's or the model's applies."""
+        """Sample. Every sampling field is sent, so that no default of the server's or the model's applies."""
 
     @abstractmethod
     async def logprobs(self, ids: list[int]) -> list[float]:
-        """Of each token after the first."""
+        """The log-prob of each token after the first."""
 
     @abstractmethod
     async def abort(self) -> None:
@@ -82,17 +85,17 @@ class Server(ABC):
 
     @abstractmethod
     async def clear_cache(self) -> bool:
-        """False if requests still hold some of it."""
+        """Drop its KV cache. False if requests still hold some of it."""
 
     @abstractmethod
     async def label(self) -> str:
-        """It is lost when the server restarts, and so shows that the weights are too."""
+        """The label of the weights that it holds. A restart loses both."""
 
     async def set_label(self, label: str) -> None:
         await self.ask("/update_weight_version", {"new_version": label})
 
     async def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """POST, or without a body GET."""
+        """POST `body`, or without one GET. Returns the answer's JSON or its text."""
         try:
             async with self._client.request("GET" if body is None else "POST", self.url + path, json=body) as response:
                 text = await response.text(errors="replace")

@@ -1,4 +1,4 @@
-"""vLLM's OpenAI-style server, in development mode: that is what serves its calls for weights and the cache."""
+"""The client of vLLM's OpenAI-style server. Only its development mode has the calls for weights and the cache."""
 
 from typing import Any
 
@@ -14,26 +14,44 @@ UNTIED = [
 
 
 class Vllm(Server):
+    """A vLLM server."""
+
     @staticmethod
     def command(launch: Launch) -> tuple[list[str], dict[str, str]]:
         flags = [
-            *("-m", "vllm.entrypoints.openai.api_server", f"--model={launch.model}", f"--dtype={launch.dtype}"),
-            *("--host=127.0.0.1", f"--port={launch.port}", f"--max-model-len={launch.context_tokens or -1}"),
-            *("--logprobs-mode=processed_logprobs", "--generation-config=vllm", "--disable-uvicorn-access-log"),
+            "-m",
+            "vllm.entrypoints.openai.api_server",
+            f"--model={launch.model}",
+            f"--dtype={launch.dtype}",
+            "--host=127.0.0.1",
+            f"--port={launch.port}",
+            f"--max-model-len={launch.context_tokens or -1}",
+            "--logprobs-mode=processed_logprobs",
+            "--generation-config=vllm",
+            "--disable-uvicorn-access-log",
         ]
-        # On a CPU, a request with a seed crashes it if the prompt is prefilled in chunks.
-        flags += (
-            [f"--tensor-parallel-size={len(launch.gpus)}"]
-            if launch.gpus
-            else ["--enforce-eager", "--no-enable-chunked-prefill"]
-        )
-        flags += UNTIED if launch.transfer and not launch.gpus else []
-        flags += ["--gpu-memory-utilization=0.3"] if launch.shares_gpu else []
-        flags += ['--weight-transfer-config={"backend": "nccl"}'] if launch.transfer == "nccl" else []
+        if launch.gpus:
+            flags.append(f"--tensor-parallel-size={len(launch.gpus)}")
+        else:
+            # On a CPU, a request with a seed crashes it if the prompt is prefilled in chunks.
+            flags += ["--enforce-eager", "--no-enable-chunked-prefill"]
+            if launch.transfer:
+                flags += UNTIED
+        if launch.shares_gpu:
+            flags.append("--gpu-memory-utilization=0.3")
+        if launch.transfer == "nccl":
+            flags.append('--weight-transfer-config={"backend": "nccl"}')
         if rank := launch.lora_rank:
-            flags += ["--enable-lora", f"--max-lora-rank={next((r for r in LORA_RANKS if r >= rank), rank)}"]
-        on = ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_NO_USAGE_STATS")
-        return flags, dict.fromkeys(on, "1") | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_KVCACHE_SPACE": "2"}
+            max_rank = min((limit for limit in LORA_RANKS if limit >= rank), default=rank)
+            flags += ["--enable-lora", f"--max-lora-rank={max_rank}"]
+        variables = {
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_CPU_KVCACHE_SPACE": "2",
+        }
+        return flags, variables
 
     async def connect(self) -> int:
         models = (await self.ask("/v1/models"))["data"]
@@ -55,11 +73,25 @@ class Vllm(Server):
     async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Piece:
         choice = await self._complete(
             context,
-            **dict(max_tokens=sampling.max_new_tokens, min_tokens=0, n=1, seed=seed, watermarking=False),
-            **dict(temperature=sampling.temperature, top_k=sampling.top_k or 0, top_p=sampling.top_p, min_p=0.0),
-            **dict(repetition_penalty=sampling.repetition_penalty, presence_penalty=0.0, frequency_penalty=0.0),
-            **dict(stop=sampling.stop, stop_token_ids=sorted(sampling.stop_ids), ignore_eos=True),
-            **dict(skip_special_tokens=False, return_token_ids=True, return_tokens_as_token_ids=True, logprobs=0),
+            max_tokens=sampling.max_new_tokens,
+            min_tokens=0,
+            n=1,
+            seed=seed,
+            watermarking=False,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k or 0,
+            top_p=sampling.top_p,
+            min_p=0.0,
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=0.0,
+            frequency_penalty=0.0,
+            stop=sampling.stop,
+            stop_token_ids=sorted(sampling.stop_ids),
+            ignore_eos=True,
+            skip_special_tokens=False,
+            return_token_ids=True,
+            return_tokens_as_token_ids=True,
+            logprobs=0,
         )
         logprobs = (choice["logprobs"] or {}).get("token_logprobs", [])
         return Piece(choice["token_ids"] or [], logprobs, choice["finish_reason"] == "abort")
@@ -87,6 +119,6 @@ class Vllm(Server):
         await self.ask("/health")
         return (await self.ask("/weight_info"))["weight_version"]
 
-    async def _complete(self, ids: list[int], **fields: Any) -> Any:
+    async def _complete(self, ids: list[int], **fields: object) -> dict[str, Any]:
         body = {"model": self.adapter or self._model, "prompt": ids, "add_special_tokens": False, **fields}
         return (await self.ask("/v1/completions", body))["choices"][0]

@@ -18,13 +18,6 @@ import cloudpickle
 from skerry.config import TrainerConfig
 from skerry.errors import RunError, SkerryError
 from skerry.training.distributed import launch
-from skerry.training.distributed.launch import (  # noqa: F401  TEMPORARY: import these from `launch`
-    dismiss,
-    follow,
-    is_follower,
-    ranks_here,
-    torchrun_ranks,
-)
 from skerry.training.distributed.rank import Rank, RankProcess, Rendezvous, Stopped
 from skerry.training.transport import Call, Result, TrainerFactory
 from skerry.workers.local_process import WorkerDied

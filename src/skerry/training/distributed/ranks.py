@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from skerry import private_apis
+
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
@@ -43,9 +45,6 @@ class Ranks:
         if self.mesh:
             dist.all_reduce(tensor, group=self.mesh.get_group(over))
         return tensor
-
-    def gather(self, value: T) -> list[T]:
-        return [value]
 
     def rows(self, length: int) -> slice:
         """This rank's rows of a sharded tensor that has `length` of them, as FSDP cuts it."""
@@ -102,11 +101,6 @@ class Peers(Ranks):
         dist.gather_object(value, values or None, dst=0)
         return values
 
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value)
-        return values
-
     def close(self) -> None:
         dist.destroy_process_group()
 
@@ -132,7 +126,4 @@ def placed_like(part: Tensor, parameter: Tensor) -> Tensor:
     """`part` as this rank's part of a tensor that is sharded as `parameter` is."""
     if not is_sharded(parameter):
         return part
-    from torch.distributed.tensor import DTensor
-
-    # Not `from_local`, which would move an offloaded part to the GPU.
-    return DTensor(part, cast("DTensor", parameter)._spec, requires_grad=False)
+    return private_apis.dtensor_like(part, cast("DTensor", parameter))

@@ -12,7 +12,10 @@ from skerry.training.distributed.ranks import Ranks
 
 
 def shard(root: Policy | Critic, ranks: Ranks, offload: bool) -> None:
-    """Each layer is handed out by the rank that read it. All else, tied weights included, is one group in the root."""
+    """Shard a model over the ranks, and run the check that it could not run before.
+
+    Each decoder layer is handed out by the rank that read it. All else, tied weights too, is one group in the root.
+    """
     policy = root.body if isinstance(root, Critic) else root
     where = CPUOffloadPolicy(pin_memory=policy.device.type == "cuda") if offload else OffloadPolicy()
 
@@ -43,5 +46,6 @@ def shard(root: Policy | Critic, ranks: Ranks, offload: bool) -> None:
 
     apply(root)
     root.register_forward_pre_hook(make_gradients)
-    register_fsdp_forward_method(root, "prove")
-    root.prove()
+    register_fsdp_forward_method(root, "verify_forward")
+    register_fsdp_forward_method(root, "probe")
+    root.verify_forward()

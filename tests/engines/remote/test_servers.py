@@ -125,7 +125,7 @@ def test_a_server_that_only_says_that_it_has_loaded_stops_the_run(project, pair,
         await (load(self, path) if len(loads) == 1 else asyncio.sleep(0))
 
     monkeypatch.setattr(pair[0].kind, "load_model", only_once)
-    monkeypatch.setattr("skerry.engines.remote.replica.EXACT", 0)  # as in bf16, where so small a gap is rounding
+    monkeypatch.setattr("skerry.engines.remote.replica.FP32_GAP", 0)  # as in bf16, where so small a gap is rounding
     with pytest.raises(skerry.RunError, match="still has the earlier weights"):
         train(project, steps=9, engine=on(pair[:1], server_settings), optimizer={"lr": 3e-5})
     assert skerry.audit(project["output"])["balanced"]
@@ -150,8 +150,8 @@ def test_a_killed_replica_loses_no_episode_and_gets_the_weights_when_it_returns(
 ):
     victim, generate, phase = pair[1], pair[0].kind.generate, ["before"]
 
-    async def killing(self, *request):
-        call = asyncio.ensure_future(generate(self, *request))
+    async def killing(self, *request, **named):
+        call = asyncio.ensure_future(generate(self, *request, **named))
         if self.url == victim.url and phase == ["armed"]:
             phase[0] = "dead"
             await asyncio.sleep(0)

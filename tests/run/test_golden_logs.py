@@ -1,4 +1,4 @@
-"""What each execution mode does, event by event. `pytest tests/run/test_golden_tapes.py --rewrite-tapes` renews them.
+"""What each execution mode does, event by event. `pytest tests/run/test_golden_logs.py --rewrite-logs` renews them.
 
 The loop, scheduler, engine and trainer are the real ones. Their calls take fixed times on a jumping clock, so that
 the order of events does not depend on the machine.
@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 import scripted
 import tiny
-from whole_runs import events, train
+from whole_runs import events, logged, train
 
-from skerry.engines.embedded.batcher import Batcher
-from skerry.storage import event_log
+from skerry.engines.embedded.scheduler import BatchScheduler
 from skerry.training.step import train_step
 from skerry.workers.rpc import ThreadClient
 
@@ -26,9 +25,9 @@ TRAIN_SECONDS = 3.5
 
 
 class Inline(Executor):
-    def submit(self, function, *args):
+    def submit(self, function, *args, **kwargs):
         future = Future()
-        future.set_result(function(*args))
+        future.set_result(function(*args, **kwargs))
         return future
 
     def run(self, main, _):
@@ -46,7 +45,7 @@ async def on_thread(executor, factory, *args):
 
 
 async def as_if_in_a_process(_, __, *args):
-    client = TimedClient(Inline(), Batcher(*args))
+    client = TimedClient(Inline(), BatchScheduler(*args))
     client.in_process = False
     return client
 
@@ -72,7 +71,7 @@ def behaviour(value):
 
 @pytest.mark.parametrize("placement", ["colocated", "partitioned"])
 @pytest.mark.parametrize(("pace", "max_staleness"), [("serial", 0), ("overlap", 1)])
-def test_the_tape_is_the_golden_one(project, tmp_path, monkeypatch, request, placement, pace, max_staleness):
+def test_the_event_log_is_the_golden_one(project, tmp_path, monkeypatch, request, placement, pace, max_staleness):
     monkeypatch.setattr("skerry.api.DeviceThread", Inline)
     monkeypatch.setattr("skerry.workers.rpc.ThreadClient.start", on_thread)
     monkeypatch.setattr("skerry.workers.rpc.ProcessClient.start", as_if_in_a_process)
@@ -90,12 +89,10 @@ def test_the_tape_is_the_golden_one(project, tmp_path, monkeypatch, request, pla
         engine={"placement": placement},
     )
     golden = GOLDEN / f"{placement}-{pace}.jsonl"
-    if request.config.getoption("rewrite_tapes"):
-        lines = (
-            json.dumps(behaviour(event), default=lambda near: round(near.expected, 6)) for event in event_log.read(run)
-        )
+    if request.config.getoption("rewrite_logs"):
+        lines = (json.dumps(behaviour(event), default=lambda near: round(near.expected, 6)) for event in logged(run))
         golden.write_text("".join(line + "\n" for line in lines))
-    assert behaviour(event_log.read(run)) == [json.loads(line) for line in golden.read_text().splitlines()]
+    assert behaviour(logged(run)) == [json.loads(line) for line in golden.read_text().splitlines()]
     carried = events(run, "rl_rollout_carry_over")
     assert carried[0]["execution_mode"] == f"{placement}-{pace}"
     # Nothing is left to run beside the last step, whatever the settings say.

@@ -5,7 +5,7 @@ import pytest
 import reference
 import tiny
 import torch
-from engine_steps import batcher, count_computed, drain
+from engine_steps import count_computed, drain, engine_core
 from reference import group, packed_gradient, padded_gradient, relative_error, turn
 from whole_runs import changed, column, low_share, train, write_tasks
 
@@ -24,7 +24,7 @@ def project(project):
 
 def prefilled(trainer, ids=SYSTEM):
     with torch.inference_mode():
-        trainer.prefiller()(np.array(ids), {})
+        trainer.sender.prefiller()(np.array(ids), {})
     return trainer
 
 
@@ -56,9 +56,9 @@ def test_no_later_update_and_no_reference_takes_the_prefilled_work(algorithm, lo
 
 def test_work_from_before_a_merge_of_islands_is_dropped(model_of):
     trainer = reference.trainer(model_of("llama"))
-    trainer.anchor("reset", None)
+    trainer.base_weights.reset(None)
     trainer.step(reference.build_batch(GROUPS), 1e-2)
-    prefilled(trainer).anchor("reset", None)
+    prefilled(trainer).base_weights.reset(None)
     assert relative_error(packed_gradient(trainer, GROUPS)[2], padded_gradient(model_of("llama"), GROUPS)[2]) < 1e-4
 
 
@@ -84,8 +84,8 @@ def test_a_run_computes_its_system_prompt_once_a_step(project, changes, times, m
 @pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-4), ("bf16", 0.05)])
 def test_the_engine_samples_on_from_the_trainers_keys_and_values(family, precision, bound, model_of):
     trainer = reference.trainer(model_of(family), precision=precision)
-    core, sampling = batcher(model_of(family), precision=precision), Sampling(20, is_for_training=True)
-    core.write(trainer.weights(), True, trainer.prefiller())
+    core, sampling = engine_core(model_of(family), precision=precision), Sampling(20, is_for_training=True)
+    core.load_weights(trainer.weights(), True, trainer.sender.prefiller())
     computed = count_computed(core)
     for each in drain(core, [Request([*SYSTEM, task, 9], sampling, task) for task in (30, 31)]):
         expected = tiny.plain_logprobs(tiny.plain(model_of(family)), each.context, each.ids)
