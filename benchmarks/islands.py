@@ -47,7 +47,7 @@ def run_pool(folder: Path, flags: list[str], own_flags: list[list[str]], rate: f
             stack.callback(process.kill)
         finish(folder, *processes)
     if not skerry.audit(*(folder / name for name in ("syncer", "a", "b")))["balanced"]:
-        sys.exit("The books do not balance.")
+        sys.exit("The audit does not balance.")
     with safe_open(folder / "syncer/model/model.safetensors", "np") as file:
         fp32 = sum(file.get_tensor(name).nbytes for name in file.keys())  # noqa: SIM118
     transfers = sum(row["islands/pushes"] + len(links) for row in skerry.metrics(folder / "syncer"))

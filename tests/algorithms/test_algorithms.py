@@ -107,7 +107,7 @@ def test_a_critic_may_be_another_model_that_shares_no_prefixes(project, model_of
 
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 4}], ids=["full", "lora"])
-def test_c4_a_resume_restores_policy_critic_reference_and_both_schedules(project, tmp_path, lora):
+def test_a_resume_restores_policy_critic_reference_and_both_schedules(project, tmp_path, lora):
     algorithm = {"estimator": "gae", "kl_reward_coef": 0.1, "updates_per_step": 2, "epochs_per_step": 2}
     project = changed(project, steps=6, algorithm=algorithm, lora=lora, critic={"lr": 1e-4, "warmup_steps": 1})
     project = changed(project, optimizer={"schedule": "cosine"}, checkpoint={"every": 3})

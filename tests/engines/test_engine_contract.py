@@ -110,7 +110,7 @@ def test_a_stop_string_may_span_tokens_and_its_last_token_is_kept(served):
     assert (turn.ids, turn.finish) == (free.ids[: start + 2], "stop")
 
 
-def test_w3_no_request_reads_cache_made_by_older_weights(served):
+def test_no_request_reads_cache_made_by_older_weights(served):
     served.sample(Sampling(4))
     version = served.wait(served.load(served.folders[1]))
     (turn,) = served.sample(Sampling(4))

@@ -107,7 +107,7 @@ def test_the_run_outlives_kills_a_partition_and_a_late_joiner_and_all_end_with_t
     }
 
 
-def test_a_leave_is_taped_as_sent_only_if_it_was_written(pool):
+def test_a_leave_is_recorded_as_sent_only_if_it_was_written(pool):
     pool.settings = changed(pool.settings, islands={"lead_cap": 1, "quorum": 9, "rounds": 1})
     syncer, first, second = pool.syncer(), pool.island("first"), pool.island("second")
     pool.wait_for("push_accepted", count=2)

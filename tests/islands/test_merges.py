@@ -1,4 +1,4 @@
-"""The arithmetic of islands: the codec, the merges and the anchor."""
+"""The arithmetic of islands: the codec, the merges and the base weights."""
 
 import asyncio
 import errno

@@ -70,7 +70,7 @@ def test_a_resume_keeps_the_order_of_tasks_and_the_weights(project, tmp_path, ro
     assert weights(run) == weights(unbroken)
 
 
-def test_c4_schedule_reference_and_versions_go_on_as_without_the_restart(project, tmp_path):
+def test_schedule_reference_and_versions_go_on_as_without_the_restart(project, tmp_path):
     algorithm = {"updates_per_step": 2, "kl_loss_coef": 0.1}
     project = changed(project, steps=6, optimizer={"schedule": "cosine"}, algorithm=algorithm, agent=stopping())
     with pytest.raises(Interrupted):
@@ -141,8 +141,8 @@ def test_a_torn_last_line_harms_neither_reports_nor_a_resume(project):
 def test_a_finished_run_is_left_alone_and_more_epochs_extend_it(project):
     del project["steps"]
     run = train(project, rollout={"groups_per_step": 3})
-    tape = (run / "events.jsonl").read_bytes()
-    assert (train(project, rollout={"groups_per_step": 3}) / "events.jsonl").read_bytes() == tape
+    event_log = (run / "events.jsonl").read_bytes()
+    assert (train(project, rollout={"groups_per_step": 3}) / "events.jsonl").read_bytes() == event_log
     assert sorted(trained_answers(run)) == list(range(8))
     train(project, epochs=2, rollout={"groups_per_step": 3})
     assert sorted(trained_answers(run)) == sorted([*range(8)] * 2)

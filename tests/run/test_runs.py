@@ -144,8 +144,8 @@ def test_the_reports_agree_with_each_other(project, capsys):
         assert (len(rewards), statistics.fmean(rewards)) == (6, row["rollout/episode_raw_reward"])
     assert printed("episodes")[0].keys() >= {"step", "group", "task", "messages", "reward", "drop_reason"}
     assert printed("audit")[0]["groups"] == {"started": 4, "trained": 4, "pending": 0, "dropped": {}}
-    with Path(project["output"], "events.jsonl").open("a") as tape:
-        tape.write('{"event": "group_dropped", "group": "0.0", "reason": "stale"}\n')
+    with Path(project["output"], "events.jsonl").open("a") as event_log:
+        event_log.write('{"event": "group_dropped", "group": "0.0", "reason": "stale"}\n')
     assert cli.main(["audit", project["output"]]) == 1
 
 

@@ -98,7 +98,7 @@ def assert_episodes_show_as_text(page):
     assert page.locator("main script, main img").count() == 0
 
 
-def test_a_live_page_overlays_runs_follows_the_tape_and_shows_model_text_as_text(page, hostile, tmp_path):
+def test_a_live_page_overlays_runs_follows_the_event_log_and_shows_model_text_as_text(page, hostile, tmp_path):
     first, second = train(hostile), train(hostile, steps=1, output=str(tmp_path / "second"))
     with serving(first, second) as url:
         page.goto(url)
@@ -124,7 +124,7 @@ def test_an_export_is_one_file_that_needs_no_server(page, hostile, tmp_path):
     assert_episodes_show_as_text(page)
 
 
-def test_a_pool_shows_its_islands_and_its_joint_books(page, project, tmp_path):
+def test_a_pool_shows_its_islands_and_its_joint_audit(page, project, tmp_path):
     (folder := tmp_path / "pool").mkdir()
     settings = changed(project, debug=True, agent={"reward": low_share}, islands={"rounds": 2, "quorum": 2})
     with Processes(settings, folder) as pool:
@@ -152,7 +152,7 @@ def test_the_server_only_reads_and_answers_only_to_its_own_name(project):
         assert status("GET", "/api/../config.toml") == status("GET", "/api/groups/7/1") == 404
 
 
-def test_a_long_tape_thins_only_the_curves_of_episodes(project, monkeypatch):
+def test_a_long_event_log_thins_only_the_curves_of_episodes(project, monkeypatch):
     run = Path(train(project, steps=4, debug=True))
     (whole,) = queries.Queries([run]).answer("runs")
     monkeypatch.setattr(queries, "WHOLLY_READ_BYTES", (run / "events.jsonl").stat().st_size // 2)

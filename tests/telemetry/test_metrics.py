@@ -106,7 +106,7 @@ def test_pass_at_k_counts_each_group_that_has_k_episodes():
     ("kind", "problem"),
     [("group_started", "started twice"), ("step_trained", "trained 2 times")],
 )
-def test_the_audit_finds_books_that_do_not_balance(tmp_path, kind, problem):
+def test_the_audit_finds_groups_that_do_not_add_up(tmp_path, kind, problem):
     one_step(tmp_path, [episode(1.0, 1), episode(0.0, 1)])
     path = tmp_path / LOG_FILE
     path.write_text(path.read_text() + next(line for line in path.read_text().splitlines(True) if kind in line))

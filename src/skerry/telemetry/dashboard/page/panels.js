@@ -45,7 +45,7 @@ function tiles(run) {
     trend(rewards?.length > 10 ? "Reward, last tenth" : "Reward", rewards, Math.ceil((rewards?.length ?? 0) / 10)),
     Object.keys(run.curves).filter(isScore).map(key => trend(`Held out: ${key.slice(5)}`, run.curves[key], 1)),
     !run.pool && tile("Diagnosis", run.findings.length ? `${run.findings.length} to look at` : run.step < 3 ? "Too early" : "Nothing amiss", "from the latest steps"),
-    tile("The books", run.audit.balanced ? "Balanced" : "Not balanced", `${number(run.audit.episodes.trained)} episodes trained`));
+    tile("Audit", run.audit.balanced ? "Balanced" : "Not balanced", `${number(run.audit.episodes.trained)} episodes trained`));
 }
 
 function ledger(audit) {
