@@ -12,8 +12,8 @@ from skerry.agents.gateway.server import Gateway
 from skerry.agents.group_runner import GroupRunner
 from skerry.agents.session import Sampler
 from skerry.agents.setup import AgentSetup
+from skerry.chat.format import ChatFormat
 from skerry.chat.rendering import Renderer
-from skerry.chat.tool_calls import CallParser
 from skerry.config import AgentConfig, GatewayConfig
 from skerry.engines.protocol import Request, Sampling
 from skerry.models.loading import load_tokenizer
@@ -59,7 +59,7 @@ async def solve(session: Any, answer: int, path: str) -> dict[str, Any]:
 async def measure(tokenizer: Any, path: str, idle: int) -> None:
     config, renderer = AgentConfig(run=solve, args={"path": path}), Renderer(tokenizer)
     setup, sampling = AgentSetup(config, None, debug=False), Sampling(64, stop_ids=frozenset({tokenizer.eos_token_id}))
-    sampler = Sampler(Instant(tokenizer, idle), renderer, CallParser(renderer, config), sampling, 10**5, TURNS)
+    sampler = Sampler(Instant(tokenizer, idle), ChatFormat(renderer, config), sampling, 10**5, TURNS)
     player = GroupRunner(setup.agent, sampler, setup.rewards, config, 1, 0, asyncio.Semaphore(idle + 1))
     groups = [Group(str(index), Task(index, {}, "", index), 0, 0) for index in range(idle + 1)]
     async with contextlib.AsyncExitStack() as stack:

@@ -22,8 +22,8 @@ from skerry.agents.gateway.server import Gateway
 from skerry.agents.group_runner import GroupRunner
 from skerry.agents.session import Sampler, Session
 from skerry.agents.setup import AgentSetup
+from skerry.chat.format import ChatFormat
 from skerry.chat.rendering import Renderer
-from skerry.chat.tool_calls import CallParser
 from skerry.config import AgentConfig, GatewayConfig
 from skerry.engines.protocol import Request, Sampling
 from skerry.records import Feedback, Group, Task, Turn
@@ -89,7 +89,7 @@ def sampler_for(context: int) -> Sampler:
 
     renderer = Renderer(load_tokenizer(MODEL))
     renderer.render([{"role": "user", "content": "Compile the template."}])
-    return Sampler(Instant(), renderer, CallParser(renderer, AgentConfig()), Sampling(8), context, 8)
+    return Sampler(Instant(), ChatFormat(renderer, AgentConfig()), Sampling(8), context, 8)
 
 
 async def observe(kind: str, context: int) -> tuple[float, float]:

@@ -55,6 +55,7 @@ def server_settings(request, tmp_path_factory):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--agents", help="the folder with Codex and mini-swe-agent: make test-agents")
     parser.addoption("--server", default="sglang", help="BACKEND=PYTHON, for a real server in place of the stand-in")
     parser.addoption("--repeat", type=int, default=1, help="run each test this many times")
     parser.addoption("--nodes", action="store_true", help="also run the test that makes network namespaces")

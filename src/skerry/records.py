@@ -108,6 +108,15 @@ class Sample:
     turns: list[Turn]
 
 
+@dataclass(frozen=True, slots=True)
+class LastReply:
+    """An episode's last reply, as rewards get it."""
+
+    completion: str = ""  # all of it, with any special tokens but the one that ended it
+    reasoning: str = ""
+    content: str = ""  # without its thinking and its tool calls
+
+
 @dataclass(slots=True)
 class Episode:
     """One attempt at a task."""
@@ -130,7 +139,11 @@ class Episode:
     limited: bool = False  # a limit on turns, tokens or time ended it
     failure: Literal["limit", "timeout"] | None = None  # what left it with no score, if it is trained as a failure
     spoiled: bool = False  # it is such a failure, and no setting names its reward: it has its group's lowest, or 0
-    unfinished_thinking: bool = False  # the last prompt opened the thinking, and the reply never closed it
+    unfinished_thinking: bool = False  # the last reply ends within its thinking
+
+    # These two are for the rewards, and are not stored.
+    reply: LastReply = field(default=LastReply(), compare=False)
+    environment: bytes | None = field(default=None, compare=False)  # a snapshot, if a reward takes `environments`
 
     @property
     def action_tokens(self) -> int:
@@ -154,7 +167,7 @@ class Episode:
 
     @property
     def completion(self) -> str:
-        """The last thing that the model said."""
+        """The text of the assistant's last message."""
         replies = (message["content"] for message in reversed(self.messages) if message["role"] == "assistant")
         return next(replies, "")
 

@@ -21,6 +21,7 @@ from skerry.agents.rewards import Rewards
 from skerry.agents.session import Session
 from skerry.agents.single_turn import SingleTurnAgent
 from skerry.chat.demonstrations import Demonstrator
+from skerry.chat.format import ChatFormat
 from skerry.chat.rendering import Renderer
 from skerry.config import AgentConfig, GatewayConfig
 from skerry.records import Feedback, Group, Task
@@ -191,7 +192,7 @@ def test_a_task_with_a_huge_prompt_is_dropped_and_not_kept_whole():
 def test_a_huge_supervised_row_is_trained_as_far_as_it_fits(lengths, turns, reason):
     puppet = frugal(Puppet([]))
     chat = [(assistant if index % 2 else user)("x" * length) for index, length in enumerate(lengths)]
-    episode = Demonstrator(Renderer(puppet.tokenizer), [puppet.end], 200).episode(chat, len(chat), ())
+    episode = Demonstrator(ChatFormat(Renderer(puppet.tokenizer)), 200).episode(chat, len(chat), ())
     assert (len(episode.turns), episode.drop_reason, episode.truncated) == (turns, reason, bool(turns))
     assert len(str(episode.messages)) < MOST_KEPT
     if lengths[-1] == HUGE:

@@ -127,7 +127,7 @@ def test_the_tokenizers_own_response_parsing_is_used_where_it_has_one():
     fields = {"reasoning_content": {"open": "<plan>", "close": "</plan>"}, "tool_calls": call, "content": {}}
     puppet.tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
     episode = with_tools(puppet)
-    assert (contents(episode, "tool"), episode.messages[1]["reasoning_content"]) == (["4"], "hm")
+    assert (contents(episode, "tool"), episode.messages[1]["content"]) == (["4"], "<think>\nhm\n</think>\n\n")
 
 
 def test_other_tags_for_calls_are_a_setting():

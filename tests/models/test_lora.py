@@ -15,7 +15,6 @@ from whole_runs import changed, column, low_share, train
 import skerry
 from skerry.engines.embedded.scheduler import BatchScheduler
 from skerry.models import loading
-from skerry.training.export import Chat
 
 GAP = "train/train_rollout_logprob_abs_diff"
 
@@ -92,7 +91,7 @@ def test_100_updates_leave_a_bf16_base_as_it_was_and_kl_starts_at_0_on_its_adapt
     base = {name.replace(".base_layer", ""): tensor for name, tensor in trainer.weights(frozen_too=True)}
     for name, stored in load_file(Path(folder, "model.safetensors")).items():
         assert torch.equal(base[name].float().cpu(), stored.float())
-    trainer.export(tmp_path / "model", Chat(tiny.tokenizer()), "fp32")
+    trainer.export(tmp_path / "model", None, "fp32")
     trainer.save_policy(tmp_path / "adapter")
     again = reference.trainer(
         folder, 1.0, device, "fp32", {"kl_loss_coef": 0.01}, lora={"adapter": str(tmp_path / "adapter")}

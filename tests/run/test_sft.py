@@ -13,6 +13,7 @@ from whole_runs import as_file, changed, column, low_share, notices, train, weig
 import skerry
 from skerry import cli
 from skerry.chat.demonstrations import Demonstrator
+from skerry.chat.format import ChatFormat
 from skerry.chat.rendering import Renderer
 
 CHAT = [user("Hi"), assistant("Hello"), user("Sum?"), assistant("Four")]
@@ -86,7 +87,7 @@ def test_each_reply_is_trained_once_in_the_context_that_a_session_would_give_it(
     ]
     tools, puppet = [{"type": "function", "function": {"name": "add"}}], Puppet([], style)
     renderer = Renderer(puppet.tokenizer)
-    episode = Demonstrator(renderer, [puppet.end], None).episode(chat, len(chat), tools)
+    episode = Demonstrator(ChatFormat(renderer), None).episode(chat, len(chat), tools)
     said = [STYLES[style].call % ("add", '{"a": 1}'), "Two" if style == "thinking" else "<think>so</think>Two", "Yes"]
     assert [puppet.text(turn.ids) for turn in episode.turns] == [text + STYLES[style].end for text in said]
     for turn, index in zip(episode.turns, (1, 3, 5), strict=True):
@@ -98,7 +99,7 @@ def test_thinking_that_the_template_drops_from_history_is_trained_on_a_branch():
     keeps_last = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
     renderer = Renderer(tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", keeps_last)))
     chat = [user("a"), assistant("<think>b</think>c"), user("d"), assistant("<think>e</think>f")]
-    first, second = Demonstrator(renderer, [tiny.EOS], None).episode(chat, 4, ()).samples()
+    first, second = Demonstrator(ChatFormat(renderer), None).episode(chat, 4, ()).samples()
     assert [renderer.decode(sample.turns[0].ids) for sample in (first, second)] == [
         chat[1]["content"],
         chat[3]["content"],
@@ -112,7 +113,7 @@ def test_a_template_that_writes_a_finished_chat_in_another_way_still_gives_only_
     tokenizer = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", opened + content))
     tokenizer.add_tokens(["<think>", "</think>"])
     chat = [*CHAT[:3], CHAT[3] | {"reasoning": "so "}]
-    turns = Demonstrator(Renderer(tokenizer), [tiny.EOS], None).episode(chat, 4, ()).turns
+    turns = Demonstrator(ChatFormat(Renderer(tokenizer)), None).episode(chat, 4, ()).turns
     assert [tokenizer.decode(turn.ids) for turn in turns] == ["Hello<|end|>", "<think>so Four<|end|>"]
 
 

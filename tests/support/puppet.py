@@ -10,8 +10,8 @@ from skerry.agents.gateway.server import Gateway
 from skerry.agents.group_runner import GroupRunner
 from skerry.agents.session import Sampler
 from skerry.agents.setup import AgentSetup
+from skerry.chat.format import ChatFormat
 from skerry.chat.rendering import Renderer
-from skerry.chat.tool_calls import CallParser
 from skerry.config import AgentConfig, GatewayConfig
 from skerry.engines.protocol import Sampling
 from skerry.records import Group, Task, Turn
@@ -46,9 +46,7 @@ class Puppet:
     def sampler(self, config=None, context=100_000, max_new_tokens=200, episode_tokens=None, stop=()):
         renderer, config = Renderer(self.tokenizer), config or AgentConfig()
         sampling = Sampling(max_new_tokens, stop_ids=frozenset({self.end}), stop=stop)
-        return Sampler(
-            self, renderer, CallParser(renderer, config), sampling, context, config.max_turns, episode_tokens
-        )
+        return Sampler(self, ChatFormat(renderer, config), sampling, context, config.max_turns, episode_tokens)
 
     def play(self, count=1, limits=None, debug=False, gateway=None, row=None, **agent):
         """One episode for each of `count` tasks, whose answers are 0, 1, ..."""

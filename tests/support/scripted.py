@@ -11,6 +11,7 @@ from skerry.agents.group_runner import GroupRunner
 from skerry.agents.rewards import Rewards
 from skerry.agents.session import Sampler
 from skerry.agents.single_turn import SingleTurnAgent
+from skerry.chat.format import ChatFormat
 from skerry.config import AgentConfig, RolloutConfig
 from skerry.engines.protocol import Sampling
 from skerry.records import Task, Turn
@@ -65,9 +66,13 @@ async def pass_time(seconds):
 class Numbers:
     """A renderer whose text is its ids."""
 
-    closing_token = None
+    has_template = False
+    template_source = ""
 
-    def render(self, messages, tools):
+    def added_tokens_in(self, text):
+        return []
+
+    def render(self, messages):
         return " ".join(message["content"] for message in messages)
 
     def encode(self, text, *_):
@@ -147,7 +152,7 @@ class Bench:
         if history:
             self.ledger.restore(snapshot, history)
         config, self.engine.version = self.config, self.ledger.step
-        sampler = Sampler(self.engine, Numbers(), None, Sampling(config.max_new_tokens), 100, 10)
+        sampler = Sampler(self.engine, ChatFormat(Numbers()), Sampling(config.max_new_tokens), 100, 10)
         slots = asyncio.Semaphore(config.max_concurrent_episodes)
         runner = GroupRunner(self._agent, sampler, self._rewards, self._section, config.group_size, 0, slots)
         self.scheduler = Scheduler(config, self._plan, runner.play, self.ledger, self.stop_signal, cleanup_seconds=5)

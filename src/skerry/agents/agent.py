@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 from skerry.agents.session import Session
 from skerry.chat.rendering import Tools
+from skerry.chat.rows import tools_of
+from skerry.errors import BadMessages
 from skerry.records import Episode, Task
 from skerry.workers.rpc import RpcClient
 from skerry.workers.worker_pool import WorkerPool
@@ -20,12 +22,22 @@ class Agent(abc.ABC, Generic[Worker]):
 
     needs_prompt = True  # whether each task must have one
     reward_name: str | None = None  # of the part of the reward that it scores by itself
-    tools: Tools = ()  # the schemas that the model is shown
+    tools: Tools = ()  # the schemas of the tools that it can run
 
     def __init__(self, system: str | None = None) -> None:
         self.system = system
         self.columns: dict[str, str] = {}  # that the data must have, each with who needs it
         self.takes: set[str] = set()  # the keys of agent.args that it uses
+
+    def tools_for(self, task: Task) -> Tools:
+        """The schemas that the model is shown for a task: those of its row, or else the agent's own."""
+        own_names = [tool["function"]["name"] for tool in self.tools]
+        row_tools = tools_of(task.row)
+        for tool in row_tools:
+            name = tool["function"].get("name")
+            if own_names and name not in own_names:
+                raise BadMessages(f'column "tools" has {name!r:.80}, but the agent has only: {", ".join(own_names)}.')
+        return row_tools or self.tools
 
     async def start(self, stack: AsyncExitStack) -> None:
         """Start what it needs for as long as `stack` is open."""

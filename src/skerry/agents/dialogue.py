@@ -14,7 +14,7 @@ class Dialogue:
     def __init__(self, session: Session, messages: list[Message], observe_as: str, tools: Tools = ()) -> None:
         self._session = session
         self._observe_as = observe_as
-        self._tools = tools
+        self.tools = tools
         self._messages = session.normalise(messages)
         self._reply: Reply | None = None
         self._inline_text: str | None = None  # to append to that reply before the model goes on
@@ -24,9 +24,9 @@ class Dialogue:
         session = self._session
         try:
             if self._reply and self._inline_text is not None:
-                self._reply = await session.continue_reply(self._reply, self._inline_text, self._tools)
+                self._reply = await session.continue_reply(self._reply, self._inline_text, self.tools)
             else:
-                self._reply = await session.sample(self._messages, self._tools)
+                self._reply = await session.sample(self._messages, self.tools)
         except (ContextOverflow, LimitReached):
             if not session.episode.turns:
                 raise

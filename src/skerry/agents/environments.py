@@ -11,6 +11,7 @@ import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from skerry.agents import snapshots
 from skerry.agents.agent import StatefulAgent
 from skerry.agents.dialogue import Dialogue
 from skerry.agents.observations import Observation, from_environment
@@ -19,6 +20,7 @@ from skerry.agents.session import Session
 from skerry.agents.tool_functions import Arguments, Tool
 from skerry.agents.tools import answer_tool_calls
 from skerry.chat.messages import as_parts, is_chat, opening, with_system
+from skerry.chat.rendering import Tools
 from skerry.chat.sizes import Capacity
 from skerry.config import AgentConfig
 from skerry.errors import BadMessages, UsageError, UserCodeFailed
@@ -29,6 +31,7 @@ from skerry.workers.worker_pool import WorkerPool
 
 GIVEN = {"task", "prompt", "seed"}  # the arguments that Skerry has for `__init__` and `reset`, besides the columns
 PROTOCOL = {"reset", "step", "close", "get_reward"}  # the methods that are never tools
+SNAPSHOT = "_snapshot"  # called like a method, though no class has it
 
 CallMethod = Callable[..., Awaitable[Any]]  # calls a method of the user's, by its name, on one episode's instance
 
@@ -74,6 +77,8 @@ class Environments:
             (given,) = args
             self._instances[key] = self._class(**self.signatures["__init__"].fill(given))
             return self._instances[key].reset(**self.signatures["reset"].fill(given))
+        if method == SNAPSHOT:
+            return snapshots.take(self._instances[key])
         if method == "close":
             instance = self._instances.pop(key, None)
             return instance.close() if hasattr(instance, "close") else None
@@ -93,13 +98,14 @@ def _as_plain_data(method: str, result: object, capacity: Capacity) -> object:
             return Feedback(observation, done=bool(result.done), truncated=bool(result.truncated)), score
         case "get_reward":
             return read_verdict(result)
-    return None
+    return result if method == SNAPSHOT else None
 
 
 class EnvironmentAgent(StatefulAgent[Environments]):
     """Plays each episode in a new instance of the user's environment."""
 
     needs_prompt = False
+    takes_snapshots = False  # of each instance at its end, for the rewards
 
     def __init__(self, config: AgentConfig, system: str | None, debug: bool) -> None:
         super().__init__(system)
@@ -132,15 +138,17 @@ class EnvironmentAgent(StatefulAgent[Environments]):
             given = task.row | {"task": task.row, "prompt": task.prompt, "answer": task.answer, "seed": session.seed}
             messages = self._opening(task, await call("reset", given))
             if "step" in self._methods:
-                await self._play_steps(messages, session, call)
+                await self._play_steps(messages, self.tools_for(task), session, call)
             else:
-                await self._play_tools(messages, session, call)
+                await self._play_tools(messages, self.tools_for(task), session, call)
             if "get_reward" in self._methods:
                 self._add_score(session, await call("get_reward"))
+            if self.takes_snapshots:
+                session.episode.environment = await call(SNAPSHOT)
 
-    async def _play_steps(self, messages: list[Message], session: Session, call: CallMethod) -> None:
+    async def _play_steps(self, messages: list[Message], tools: Tools, session: Session, call: CallMethod) -> None:
         episode = session.episode
-        dialogue = Dialogue(session, messages, self._config.observations or "user")
+        dialogue = Dialogue(session, messages, self._config.observations or "user", tools)
         while reply := await dialogue.next_reply():
             feedback, score = await call("step", reply.text)
             episode.turn_rewards.append(score.value or 0.0)
@@ -152,13 +160,13 @@ class EnvironmentAgent(StatefulAgent[Environments]):
             if is_over:
                 return
 
-    async def _play_tools(self, messages: list[Message], session: Session, call: CallMethod) -> None:
+    async def _play_tools(self, messages: list[Message], tools: Tools, session: Session, call: CallMethod) -> None:
         async def use(name: str, arguments: Arguments) -> Observation:
             async with asyncio.timeout(self._config.tool_seconds):
                 return await call(name, arguments)
 
-        dialogue = Dialogue(session, messages, self._config.observations or "tool", self.tools)
-        await answer_tool_calls(dialogue, session, self._config, self._tools, use, in_parallel=False)
+        dialogue = Dialogue(session, messages, self._config.observations or "tool", tools)
+        await answer_tool_calls(dialogue, session, self._config, use, in_parallel=False)
 
     @contextlib.asynccontextmanager
     async def _instance(self, session: Session, worker: RpcClient[Environments]) -> AsyncIterator[CallMethod]:

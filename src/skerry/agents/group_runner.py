@@ -11,6 +11,7 @@ from skerry.agents.agent import Agent
 from skerry.agents.failures import mark_timeout
 from skerry.agents.rewards import Rewards
 from skerry.agents.session import Sampler, Session
+from skerry.chat.rows import variables_of
 from skerry.chat.sizes import to_store
 from skerry.config import AgentConfig, credentials
 from skerry.errors import ContextOverflow, ImageCut, LimitReached, MediaUnresolved, SkerryError
@@ -52,6 +53,7 @@ class GroupRunner:
         await self.rewards.score_group(group.task, group.episodes)
         for finished in group.episodes:
             self._scrub_errors(finished)
+            finished.environment = None
         if all(episode.drop_reason == "prompt_too_long" for episode in group.episodes):
             task = group.task
             group.task = dataclasses.replace(task, row=to_store(task.row), prompt=to_store(task.prompt))
@@ -74,6 +76,7 @@ class GroupRunner:
         session = Session(self.sampler, seed, sampling_seed)
         episode = session.episode
         try:
+            session.variables = variables_of(task.row)
             async with session.clock.deadline(self.config.timeout):
                 await self.agent.play(task, session, worker)
             if session.refusal:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from skerry.agents.agent import StatefulAgent
 from skerry.agents.scores import Score, read_verdict, record
 from skerry.agents.session import Session
+from skerry.chat.rendering import Tools
 from skerry.chat.sizes import Capacity
 from skerry.config import AgentConfig
 from skerry.records import Message, Task
@@ -108,6 +109,10 @@ class OwnLoopAgent(StatefulAgent[AgentFunction]):
             grace=config.cleanup_seconds,
             local=function if debug else None,
         )
+
+    def tools_for(self, task: Task) -> Tools:
+        """None: the function sends its own."""
+        return ()
 
     async def play(self, task: Task, session: Session, worker: RpcClient[AgentFunction]) -> None:
         arguments = task.row | {"task": task.row, "prompt": task.prompt, "answer": task.answer, "seed": session.seed}

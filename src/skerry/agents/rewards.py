@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from skerry.agents.failures import mark_timeout, score_failures
-from skerry.agents.reward_parts import RewardPart, RewardParts, failed
+from skerry.agents.reward_parts import AS_CHATS, RewardPart, RewardParts, failed
 from skerry.agents.scores import Score, record
 from skerry.config import AgentConfig
 from skerry.records import Episode, Message, Task
@@ -29,12 +29,13 @@ class Rewards:
         self._weights = {name: part.weight for name, part in self._parts.items()} | ({own: 1.0} if own else {})
         self.columns = {name: part.signature.label for part in self._parts.values() for name in part.columns}
         self.takes = {name for part in self._parts.values() for name in part.signature.args}
+        self.takes_environments = any(part.environment_class for part in self._parts.values())
         self.trainer_state: dict[str, Any] = {"global_step": 0, "max_steps": 0}
         args = {name: value for name, value in config.args.items() if name in self.takes}
         self._workers = WorkerPool(
             "agent.reward",
             RewardParts,
-            AgentConfig(reward=config.reward, args=args),
+            AgentConfig(reward=config.reward, args=args, env=config.env if self.takes_environments else None),
             config,
             size=config.workers or min(os.cpu_count() or 1, MOST_DEFAULT_WORKERS),
             grace=STOP_SECONDS,
@@ -50,12 +51,14 @@ class Rewards:
 
     async def score_episode(self, task: Task, episode: Episode, seed: int) -> None:
         """Run the functions that score one episode at a time."""
-        arguments = task.row | {
+        # A column of either name reaches a function with **kwargs. One that names it is refused at the start.
+        arguments = {"reasoning": episode.reply.reasoning, "content": episode.reply.content} | task.row
+        arguments |= {
             "task": task.row,
             "prompt": task.prompt,
             "answer": task.answer,
-            "completion": episode.completion,
-            "solution_str": episode.completion,  # verl's name
+            "completion": episode.reply.completion,
+            "solution_str": episode.reply.completion,  # verl's name
             "messages": episode.messages,
             "truncated": episode.truncated,
             "unfinished_thinking": episode.unfinished_thinking,
@@ -63,7 +66,9 @@ class Rewards:
         }
         for part in self._parts.values():
             if not part.per_group and _is_open(episode):
-                scores = await self._call(part, arguments, 1)
+                # A built-in reward needs no more than the text, and is then right in every chat format.
+                own = {"completion": episode.reply.content} if part.is_built_in else {}
+                scores = await self._call(part, arguments | own, 1)
                 self._record(part, episode, scores[0] if scores else None)
 
     async def score_group(self, task: Task, episodes: Sequence[Episode]) -> None:
@@ -80,7 +85,7 @@ class Rewards:
         score_failures(episodes, self._config)
 
     async def _call_together(self, part: RewardPart, task: Task, episodes: Sequence[Episode]) -> list[Score] | None:
-        return await self._call(part, self._trl_arguments(task, episodes), len(episodes))
+        return await self._call(part, self._trl_arguments(part, task, episodes), len(episodes))
 
     async def _call_apart(self, part: RewardPart, task: Task, episodes: Sequence[Episode]) -> list[Score | None]:
         """Score a group whose call timed out. Only the episodes that also time out alone get None."""
@@ -95,25 +100,28 @@ class Rewards:
                 scores[index] = score
         return scores
 
-    def _trl_arguments(self, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
+    def _trl_arguments(self, part: RewardPart, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
         """The arguments as TRL gives them: a list for each, with an entry for each episode."""
         columns = task.row | {"prompts": task.prompt}
         if task.answer is not None:
             columns["answer"] = task.answer
-        completions: list[str] | list[list[Message]]
+        arguments: dict[str, Any] = {name: [value] * len(episodes) for name, value in columns.items()}
+        arguments.pop("prompt", None)
+        arguments["completion_ids"] = [[token for turn in episode.turns for token in turn.ids] for episode in episodes]
+        arguments["trainer_state"] = self.trainer_state
+        if part.environment_class:
+            arguments["environments"] = [episode.environment for episode in episodes]
+
+        chat = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
+        as_chats = {"prompts": [chat] * len(episodes), "completions": [_replies(chat, episode) for episode in episodes]}
         if isinstance(task.prompt, str):
-            completions = [episode.completion for episode in episodes]
-        else:
-            completions = [_replies(task.prompt, episode) for episode in episodes]
-        return {name: [value] * len(episodes) for name, value in columns.items() if name != "prompt"} | {
-            "completions": completions,
-            "completion_ids": [[token for turn in episode.turns for token in turn.ids] for episode in episodes],
-            "trainer_state": self.trainer_state,
-        }
+            return arguments | {"completions": [episode.reply.completion for episode in episodes], AS_CHATS: as_chats}
+        return arguments | as_chats
 
     async def _call(self, part: RewardPart, arguments: dict[str, Any], count: int) -> list[Score] | None:
         """The scores of `count` episodes, or None if the call timed out."""
-        arguments = part.signature.select(arguments)
+        as_chats = {AS_CHATS: arguments[AS_CHATS]} if AS_CHATS in arguments else {}
+        arguments = part.signature.select(arguments) | as_chats
         if self._local:  # so that here too the function cannot change what is stored, or what its siblings get
             arguments = copy.deepcopy(arguments)
 

@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 
 from skerry.agents.clock import OwnClock
 from skerry.chat import images
+from skerry.chat.format import ChatFormat, ParsedReply
+from skerry.chat.history import continued
 from skerry.chat.messages import ToolCall, image_digests, normalise
-from skerry.chat.rendering import Renderer, Tools
+from skerry.chat.rendering import NO_VARIABLES, Renderer, Tools, Variables
 from skerry.chat.replies import ReplyReader, SampledReply
 from skerry.chat.sizes import Capacity, HugePrompt, count_characters, is_large, to_store
-from skerry.chat.tool_calls import CallParser
 from skerry.chat.transcript import Transcript
 from skerry.engines.protocol import Engine, Request, Sampling
 from skerry.errors import ContextOverflow, ImageCut, LimitReached, Refusal
-from skerry.records import Episode, Message, Turn, derive_seed
+from skerry.records import Episode, LastReply, Message, Turn, derive_seed
 from skerry.storage.branches import BranchWriter
 from skerry.tokens import TokenStore
 
@@ -31,12 +32,15 @@ class Sampler:
     """The model as sessions see it: its engine, its chat format, and the run's settings for sampling."""
 
     engine: Engine
-    renderer: Renderer
-    parser: CallParser
+    format: ChatFormat
     sampling: Sampling
     max_context_tokens: int
     max_turns: int
     max_episode_tokens: int | None = None
+
+    @property
+    def renderer(self) -> Renderer:
+        return self.format.renderer
 
     @property
     def capacity(self) -> Capacity:
@@ -50,15 +54,20 @@ class Reply:
 
     messages: list[Message]
     sampled: SampledReply
+    for_rewards: LastReply = dataclasses.field(default_factory=LastReply)
+
+    @property
+    def parsed(self) -> ParsedReply:
+        return self.sampled.parsed
 
     @property
     def text(self) -> str:
-        """What this request sampled, not parsed."""
-        return self.sampled.text
+        """What this request sampled, with its thinking."""
+        return self.parsed.text
 
     @property
     def calls(self) -> list[ToolCall]:
-        return self.sampled.message.get("tool_calls", [])
+        return self.parsed.calls
 
     @property
     def stop_string(self) -> str | None:
@@ -68,7 +77,7 @@ class Reply:
     @property
     def malformed(self) -> str | None:
         """What is wrong with its tool call."""
-        return self.sampled.malformed
+        return self.parsed.malformed
 
 
 class Session:
@@ -82,19 +91,22 @@ class Session:
     def __init__(self, sampler: Sampler, seed: int, sampling_seed: int) -> None:
         self.sampler = sampler
         self.seed = seed
+        self.variables: Variables = NO_VARIABLES  # the task's own, for the chat template
         self.episode = Episode()
         self.clock = OwnClock()
         self.refusal: Refusal | None = None  # of the last request
         self.overflow: Refusal | None = None  # of the latest request that passed a limit
 
         self._sampling_seed = sampling_seed
-        self._reader = ReplyReader(sampler.renderer, sampler.parser, sampler.sampling.stop_ids, sampler.sampling.stop)
-        self._transcript = Transcript(sampler.renderer, sampler.parser, sampler.max_context_tokens)
+        self._reader = ReplyReader(sampler.format, sampler.sampling.stop_ids, sampler.sampling.stop)
+        self._transcript = Transcript(sampler.format, sampler.max_context_tokens)
         self._token_store = TokenStore()
         self._branch_writer = BranchWriter()
 
         self._messages_read = 0  # how many of the episode's messages the model has read or written
+        self._reply_before_last = LastReply()
         self._engine_calls = 0
+        self._side_sessions = 0
         self._empty_replies = 0
         self._sampled_tokens = 0
         self._running: dict[asyncio.Task[object], int] = {}  # requests, with the tokens that each may still take
@@ -112,46 +124,71 @@ class Session:
         self.commit(reply)
         return reply.text
 
+    def aside(self) -> "Session":
+        """A session for a request that is no part of the episode: it is not trained, and counts against no limit."""
+        self._side_sessions += 1
+        session = Session(self.sampler, self.seed, derive_seed(self._sampling_seed, "aside", self._side_sessions))
+        session.clock = self.clock
+        session.variables = self.variables
+        return session
+
     def normalise(self, messages: object, read_files: bool = True) -> list[Message]:
         """Messages in the shape that the other methods take. Their images go into the episode."""
         with self._noting_refusal():
             return normalise(messages, self.episode.images, read_files)
 
-    def encode(self, messages: list[Message], tools: Tools = ()) -> tuple[str, list[int]]:
+    def encode(
+        self, messages: list[Message], tools: Tools = (), variables: Variables = NO_VARIABLES
+    ) -> tuple[str, list[int]]:
         """The prompt as text and as ids. One that is far beyond the context raises `HugePrompt`."""
         if is_large(messages, tools):
             self._refuse_if_huge(messages, tools)
-        prompt = self.sampler.renderer.render(messages, tools)
+        prompt = self.sampler.format.prompt(messages, tools, {**self.variables, **variables})
+        if tools:
+            self.sampler.format.check_calls()
         return prompt, self._transcript.encode(prompt, tools, self.episode.images)
 
     async def sample(
-        self, messages: list[Message], tools: Tools = (), max_tokens: int | None = None, stop: Sequence[str] = ()
+        self,
+        messages: list[Message],
+        tools: Tools = (),
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        variables: Variables = NO_VARIABLES,
     ) -> Reply:
         """Sample a reply, which is not part of the episode until it is committed."""
         if not self.episode.messages:  # so that an episode whose first request fails still shows it
             self.episode.messages = messages
 
         with self._noting_refusal():
-            prompt, context = self.encode(messages, tools)
+            prompt, context = self.encode(messages, tools, variables)
             turn = await self._generate(context, messages, max_tokens, stop)
 
         sampled = self._read(turn, prompt, tools, stop)
-        return Reply([*messages, sampled.message], sampled)
+        parsed = sampled.parsed
+        conversation = [*messages, parsed.as_message()]
+        if messages[-1]["role"] == "assistant":  # the model went on with it
+            conversation[-2:] = [continued(messages[-1], conversation[-1])]
+        return Reply(conversation, sampled, LastReply(sampled.completion, parsed.reasoning, parsed.content))
 
     async def sample_or_empty(
-        self, messages: list[Message], tools: Tools = (), max_tokens: int | None = None, stop: Sequence[str] = ()
+        self,
+        messages: list[Message],
+        tools: Tools = (),
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        variables: Variables = NO_VARIABLES,
     ) -> Reply:
         """As `sample`, but past a limit the reply is empty, so that an agent with its own loop can still score."""
         try:
-            return await self.sample(messages, tools, max_tokens, stop)
+            return await self.sample(messages, tools, max_tokens, stop, variables)
         except LimitReached:
             self._empty_replies += 1
             if self._empty_replies > EMPTY_REPLIES:
                 raise
 
-        message = {"role": "assistant", "content": ""}
-        nothing = SampledReply(NO_TURN, prompt="", written="", stop_token="", text="", message=message)
-        return Reply([*messages, message], nothing)
+        nothing = SampledReply(NO_TURN, prompt="", written="", stop_token="", completion="", parsed=ParsedReply())
+        return Reply([*messages, nothing.parsed.as_message()], nothing)
 
     async def continue_reply(self, before: Reply, inserted: str, tools: Tools = ()) -> Reply:
         """Append untrained text to a reply that is still open, and sample on. It all stays one message."""
@@ -163,10 +200,11 @@ class Session:
         written = before.sampled.written
         sampled = self._read(turn, prompt + written + inserted, tools, ())
 
-        content = self.sampler.renderer.without_special(written) + inserted + sampled.text
-        messages = [*before.messages[:-1], {"role": "assistant", "content": content}]
+        completion = written + inserted + sampled.completion
+        parsed = self.sampler.format.parse(completion, prompt)
+        messages = [*before.messages[:-1], parsed.as_message()]
         whole = dataclasses.replace(sampled, prompt=prompt, written=written + inserted + sampled.written)
-        return Reply(messages, whole)
+        return Reply(messages, whole, LastReply(completion, parsed.reasoning, parsed.content))
 
     def commit(self, reply: Reply) -> None:
         """Make a reply the episode's next turn."""
@@ -181,7 +219,9 @@ class Session:
 
         episode.turns.append(turn)
         episode.messages = reply.messages
-        episode.unfinished_thinking = reply.sampled.is_still_thinking
+        episode.unfinished_thinking = reply.parsed.is_unfinished
+        self._reply_before_last = episode.reply
+        episode.reply = reply.for_rewards
         self._messages_read = len(reply.messages)
         self._sampled_tokens += len(turn.ids)
         self._transcript.add(reply.sampled)
@@ -191,6 +231,7 @@ class Session:
         self.episode.turns = [turn for turn in self.episode.turns if turn is not reply.sampled.turn]
         if self.episode.messages is reply.messages:
             self.episode.messages = reply.messages[:-1]
+            self.episode.reply = self._reply_before_last
 
     def note_refusal(self, refusal: Refusal) -> None:
         """Remember that a request was refused, in case the agent dies of it."""
@@ -294,7 +335,7 @@ class Session:
     def _read(self, turn: Turn, prompt: str, tools: Tools, stop: Sequence[str]) -> SampledReply:
         """A turn as text and as a message. Its tool calls get ids, which are the same each time that it is played."""
         sampled = self._reader.read(turn, prompt, tools, stop)
-        for index, call in enumerate(sampled.message.get("tool_calls", ())):
+        for index, call in enumerate(sampled.parsed.calls):
             number = derive_seed(self._engine_calls, len(prompt), sampled.body, index)
             call["id"] = f"{number:0{CALL_ID_LETTERS}x}"[:CALL_ID_LETTERS]
         return sampled

@@ -34,6 +34,8 @@ class AgentSetup:
         if own_part in config.reward:
             raise UsageError(f'agent.reward: "{own_part}" names the agent\'s own part. Take another name.')
         self.rewards = Rewards(config, own_part, debug)
+        if isinstance(self.agent, EnvironmentAgent):
+            self.agent.takes_snapshots = self.rewards.takes_environments
 
         self.columns = self.rewards.columns | self.agent.columns
         if unused := config.args.keys() - self.rewards.takes - self.agent.takes:

@@ -10,4 +10,5 @@ class SingleTurnAgent(StatelessAgent):
     """Samples one reply to the task's prompt."""
 
     async def play(self, task: Task, session: Session, worker: None) -> None:
-        await session.chat(opening(task, self.system))
+        messages = session.normalise(opening(task, self.system))
+        session.commit(await session.sample_or_empty(messages, self.tools_for(task)))

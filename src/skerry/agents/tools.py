@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from skerry.agents.agent import StatelessAgent
@@ -46,9 +46,10 @@ class ToolAgent(StatelessAgent):
         await self.workers.warm_up(shared=all(tool.is_async for tool in self._toolbox.values()))
 
     async def play(self, task: Task, session: Session, worker: None) -> None:
-        dialogue = Dialogue(session, opening(task, self.system), self._config.observations or "tool", self.tools)
+        tools = self.tools_for(task)
+        dialogue = Dialogue(session, opening(task, self.system), self._config.observations or "tool", tools)
         use = functools.partial(self._use, session)
-        await answer_tool_calls(dialogue, session, self._config, self._toolbox, use, in_parallel=True)
+        await answer_tool_calls(dialogue, session, self._config, use, in_parallel=True)
 
     async def _use(self, session: Session, name: str, arguments: Arguments) -> Observation:
         is_async = self._toolbox[name].is_async
@@ -66,9 +67,10 @@ class ToolAgent(StatelessAgent):
 
 
 async def answer_tool_calls(
-    dialogue: Dialogue, session: Session, config: AgentConfig, names: Collection[str], use: UseTool, in_parallel: bool
+    dialogue: Dialogue, session: Session, config: AgentConfig, use: UseTool, in_parallel: bool
 ) -> None:
-    """Sample replies and answer their calls of the tools with these `names`, until a reply makes none."""
+    """Sample replies and answer their calls, until a reply makes none."""
+    names = [tool["function"]["name"] for tool in dialogue.tools]
     most_tokens = min(config.max_result_tokens, session.sampler.max_context_tokens // 4)
 
     async def answer(call: ToolCall) -> Observation:

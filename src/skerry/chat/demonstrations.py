@@ -1,32 +1,40 @@
 """Written chats as episodes, in the tokens that a session would have had if the model had said them."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Iterator, Sequence
 
+from skerry.chat.format import ChatFormat
 from skerry.chat.messages import normalise
-from skerry.chat.rendering import CHEAP_CHARACTERS, DIGEST_MARK, Renderer, Tools
+from skerry.chat.rendering import CHEAP_CHARACTERS, NO_VARIABLES, Tools, Variables
 from skerry.chat.sizes import USUAL_TOKEN_CHARACTERS, HugePrompt, count_characters, is_large, to_store
 from skerry.errors import BadMessages, ContextOverflow
 from skerry.records import Episode, Message, Turn
 from skerry.tokens import TokenStore
-from skerry.tokens.deltas import common_length
 
 NO_LIMIT = 2**62
+
+Replies = Iterator[tuple[str, str]]  # the text of each turn's prompt, and of its reply
 
 
 class Demonstrator:
     """Turns the rows of supervised training into episodes."""
 
-    def __init__(self, renderer: Renderer, stop_ids: Collection[int], max_context_tokens: int | None) -> None:
-        self._renderer = renderer
+    def __init__(self, chat_format: ChatFormat, max_context_tokens: int | None) -> None:
+        self._format = chat_format
+        self._renderer = chat_format.renderer
         self._limit = max_context_tokens or NO_LIMIT
-        self._stop_tokens = {renderer.decode([token], special=True) for token in stop_ids} - {""}
 
-    def episode(self, chat: Sequence[object], replies: int, tools: Tools) -> Episode:
-        """The episode of a chat. The assistant's messages among the last `replies` become turns, with no log-probs."""
+    def episode(
+        self, chat: Sequence[object], replies: int, tools: Tools = (), variables: Variables = NO_VARIABLES
+    ) -> Episode:
+        """The episode of a chat. The assistant's messages among the last `replies` become turns, with no log-probs.
+
+        With no `replies`, the chat is one message whose text is a whole templated chat.
+        """
         episode = Episode()
         episode.messages = normalise(chat, episode.images)
         try:
-            self._add_turns(episode, len(episode.messages) - replies, tools)
+            self._add_turns(episode, len(episode.messages) - replies, tools, variables)
         except HugePrompt as overflow:
             if not episode.turns:
                 return Episode(messages=to_store(episode.messages), drop_reason="prompt_too_long", error=str(overflow))
@@ -54,22 +62,23 @@ class Demonstrator:
             fitted.messages = to_store(fitted.messages)
         return fitted
 
-    def _add_turns(self, episode: Episode, first: int, tools: Tools) -> None:
+    def _add_turns(self, episode: Episode, first: int, tools: Tools, variables: Variables) -> None:
         """Add a turn for each reply from the message `first` on. Raises `HugePrompt` where the rest cannot fit."""
         renderer = self._renderer
         messages = episode.messages
         if is_large(messages):
             messages = renderer.capacity(self._limit).cut(messages)
 
+        if first < len(episode.messages):
+            replies = self._replies_of(messages, first, tools, variables)
+        else:
+            replies = self._replies_in_text(messages)
+
         store = TokenStore()
         encoded_pieces: dict[str, list[int]] = {}
         text_so_far = ""
         ids_so_far: list[int] = []
-        for index in range(first, len(messages)):
-            if messages[index]["role"] != "assistant":
-                continue
-
-            prompt, reply = self._split_last_message(messages[: index + 1], tools)
+        for prompt, reply in replies:
             if not prompt.startswith(text_so_far):  # the template has rewritten an earlier turn
                 text_so_far = ""
                 ids_so_far = []
@@ -95,36 +104,32 @@ class Demonstrator:
 
         if len(messages) < len(episode.messages):
             raise renderer.capacity(self._limit).refusal(count_characters(episode.messages))
+        if not episode.turns:
+            raise BadMessages("A row has no reply, so nothing would be trained.")
 
-    def _split_last_message(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
-        """The text before the last message, and that message up to the token that ends it."""
-        open_prompt = self._renderer.render(messages[:-1], tools, "open")
-        whole = self._renderer.render(messages, tools, "closed")
-        start = len(open_prompt) if whole.startswith(open_prompt) else self._find_reply_start(whole, messages, tools)
-        reply = whole[start:]
+    def _replies_of(self, messages: list[Message], first: int, tools: Tools, variables: Variables) -> Replies:
+        """The prompt and the text of each assistant's message, from number `first` on."""
+        chat = self._format.with_calls_apart(messages)
+        first = len(self._format.with_calls_apart(messages[:first]))
+        for index in range(first, len(chat)):
+            if chat[index]["role"] == "assistant":
+                prompt = self._format.open_turn(chat[:index], tools, variables)
+                yield prompt, self._format.write_reply(chat[: index + 1], prompt, tools, variables)
 
-        names = [str(call["function"].get("name")) for call in messages[-1].get("tool_calls", ())]
-        if any(name not in reply for name in names):
-            raise BadMessages("The model's chat template ignores tool calls. Set chat_template to one that shows them.")
-        return whole[:start], self._up_to_stop_token(reply)
+    def _replies_in_text(self, messages: list[Message]) -> Replies:
+        """The same, for a message whose text is a chat that the template has written already."""
+        traits = self._format.traits
+        text = messages[-1]["content"]
+        if len(messages) > 1:
+            raise BadMessages("data.system cannot be added to rows whose text is a templated chat already.")
+        if not (self._format.is_templated(text) and traits.turn_header):
+            raise BadMessages(f"A row's text is no chat in this model's template: {text!r:.60}. Give it as messages.")
 
-    def _find_reply_start(self, whole: str, messages: list[Message], tools: Tools) -> int:
-        """Where the last message starts, for a template that writes a finished chat in another way than a prompt.
-
-        That is the first place that another reply would change.
-        """
-        other_reply = {"role": "assistant", "content": DIGEST_MARK}
-        other = self._renderer.render([*messages[:-1], other_reply], tools, "closed")
-        return self._renderer.token_start(whole, common_length(other, whole))
-
-    def _up_to_stop_token(self, reply: str) -> str:
-        """The reply up to the template's closing token, or else its last stop token. With neither, it gets EOS."""
-        closing_token = self._renderer.closing_token
-        if closing_token and closing_token in reply:
-            closers = [closing_token]
-        else:
-            closers = [token for token in self._stop_tokens if token in reply]
-
-        if not closers:
-            return reply + (self._renderer.tokenizer.eos_token or "")
-        return reply[: max(reply.rindex(closer) + len(closer) for closer in closers)]
+        text = self._format.with_bos(text)
+        closers = "|".join(map(re.escape, traits.closers.tokens)) or "(?!)"
+        reply = re.compile(rf"(?:{re.escape(traits.opened_thinking)})?+(.*?)({closers}|\Z)", re.DOTALL)
+        for header in re.finditer(re.escape(traits.turn_header), text):
+            match = reply.match(text, header.end())
+            if match and match[1]:
+                closer = match[2] or traits.closers.after_text or self._renderer.tokenizer.eos_token
+                yield text[: match.start(1)], match[1] + closer

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeGuard
 
@@ -17,9 +18,22 @@ ToolCall = dict[str, Any]
 IMAGE_TYPES = ("image", "image_url", "input_image")
 IMAGE_SOURCE_KEYS = ("image", "image_url", "url", "path")  # where a part may hold its image
 
-THINK_START = "<think>"
-THINK_END = "</think>"
+IMAGE_MARKER = "<image>"  # where verl's and LLaVA's prompts have an image
+
+ROLES = {  # by the names that data sets and APIs give them
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai"),
+    "tool": ("tool", "function", "function_response", "observation"),
+}
+ROLE_BY_NAME = {name: role for role, names in ROLES.items() for name in names}
+
 THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")  # where a message may hold its thinking apart
+
+
+def role_of(name: str) -> str:
+    """The usual name of a role. One that only some templates know stays as it is."""
+    return ROLE_BY_NAME.get(name.strip().casefold(), name)
 
 
 def opening(task: Task, system: str | None) -> list[Message]:
@@ -32,7 +46,7 @@ def opening(task: Task, system: str | None) -> list[Message]:
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
     """The chat with a system prompt before it, unless it has one of its own."""
-    has_own = bool(messages) and messages[0].get("role") == "system"
+    has_own = bool(messages) and role_of(str(messages[0].get("role"))) == "system"
     if system is None or has_own:
         return messages
     return [{"role": "system", "content": system}, *messages]
@@ -75,8 +89,8 @@ def image_digests(messages: list[Message]) -> list[str]:
 
 
 def _with_images(messages: list[Message], task_images: tuple[object, ...]) -> list[Message]:
-    """Copies of the messages in which the images fill the empty image parts, or else open the first user message."""
-    messages = [message | {"content": as_parts(message.get("content"))} for message in messages]
+    """Copies of the messages in which the images fill the places for them, or else open the first user message."""
+    messages = [message | {"content": _parts_with_places(message)} for message in messages]
     empty_parts = [part for message in messages for part in message["content"] if _is_empty_image(part)]
 
     if not empty_parts:
@@ -91,6 +105,15 @@ def _with_images(messages: list[Message], task_images: tuple[object, ...]) -> li
     for part, image in zip(empty_parts, task_images, strict=True):
         part["image"] = image
     return messages
+
+
+def _parts_with_places(message: Message) -> list[Part]:
+    """A message's parts. Unless it is the assistant's, each marker in its text becomes an empty image part."""
+    content = message.get("content")
+    if not isinstance(content, str) or message["role"] == "assistant":
+        return as_parts(content)
+    pieces = filter(None, re.split(f"({IMAGE_MARKER})", content))
+    return [{"type": "image"} if piece == IMAGE_MARKER else _as_part(piece) for piece in pieces]
 
 
 def _is_empty_image(part: Part) -> bool:
@@ -111,8 +134,7 @@ def _normalise_message(given: object, contents: dict[str, bytes], read_files: bo
 
     # SDKs write the fields that they do not use as None or [], which templates would take for given.
     message = {key: value for key, value in given.items() if value is not None and value != []}
-    if message["role"] == "developer":
-        message["role"] = "system"
+    message["role"] = role_of(message["role"])
 
     if not isinstance(message.get("content"), str):
         parts = [_normalise_part(part, contents, read_files) for part in as_parts(message.get("content"))]

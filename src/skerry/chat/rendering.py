@@ -7,25 +7,27 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from skerry.chat import images
-from skerry.chat.messages import THINK_END, THINK_START, as_parts, image_digests
+from skerry.chat.messages import as_parts, image_digests
 from skerry.chat.sizes import TOOL_CHARACTERS_PER_TOKEN, Capacity, with_cut_note
-from skerry.errors import BadMessages, MediaUnresolved, UsageError, first_line
+from skerry.chat.thinking import THINK
+from skerry.errors import BadMessages, MediaUnresolved, UsageError, first_line, suggestion
 from skerry.records import Message
-from skerry.tokens.deltas import common_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 Tools = Sequence[dict[str, Any]]  # their JSON schemas, in OpenAI's form
+Variables = Mapping[str, object]  # for the template, on top of the run's own
+NO_VARIABLES: Variables = {}
 
 DIGEST_MARK = "\U000f5e77"  # a private-use character: in rendered text, it and a digest follow each image
-PROBE = "probe_0f3a"  # text that no template has of its own, to see where a template puts it
-PROBE_QUESTION: Message = {"role": "user", "content": "?"}
+# What Skerry itself gives a template, and the arguments that transformers would not pass on to one.
+NOT_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
 
 CHEAP_CHARACTERS = 2**17  # this much is tokenized without asking whether it can fit
 CHUNK_CHARACTERS = 2**15  # a longer text is counted in chunks of this size
@@ -51,7 +53,7 @@ class Renderer:
     ) -> None:
         self.tokenizer = tokenizer
         self._vocabulary_size = len(tokenizer)
-        self._variables = variables or {}
+        self.variables = variables or {}
         self._processor = processor
         self._image_placeholder = images.placeholder(processor) if processor else None
 
@@ -64,7 +66,8 @@ class Renderer:
         self._added_tokens = _any_of({token.content for token in added})
 
         # Thinking tags stay in a reply even if they are special, since rewards find the final answer by them.
-        self._hidden_tokens = _any_of({token.content for token in added if token.special} - {THINK_START, THINK_END})
+        special = {token.content for token in added if token.special}
+        self._hidden_tokens = _any_of(special - {THINK.opening, THINK.closing})
 
         # A tokenizer never merges across these, so the pieces between them can be encoded one by one.
         borders = {token.content for token in added if token.special and not (token.lstrip or token.normalized)}
@@ -81,56 +84,61 @@ class Renderer:
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
-    def render(self, messages: list[Message], tools: Tools = (), end: Literal["open", "closed"] | None = None) -> str:
-        """The prompt for the model's next turn. A model with no template continues the bare text.
+    @functools.cached_property
+    def template_source(self) -> str:
+        """The template's Jinja text. A tokenizer with several has them all here."""
+        template = self.tokenizer.chat_template or ""
+        return "\n".join(template.values()) if isinstance(template, dict) else template
 
-        The text ends with a new turn that is "open", or with the last message "closed". By default it is open, unless
-        the last message is the assistant's: that is taken as the start of its reply.
-        """
+    def reads(self, variable: str) -> bool:
+        """Whether the template has a variable of this name that a user may set."""
+        return variable in self._template_names
+
+    def check_variables(self, variables: Variables) -> None:
+        """Raise `BadMessages` for a variable that could change nothing."""
+        for name in variables:
+            if not self.reads(name):
+                hint = suggestion(str(name), self._template_names)
+                raise BadMessages(f"chat_template_kwargs: the chat template never reads {name!r:.80}.{hint}")
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: Tools = (),
+        is_open: bool = True,
+        variables: Variables = NO_VARIABLES,
+    ) -> str:
+        """The chat as text. If `is_open`, it ends with the start of a new turn. With no template it is bare text."""
         digests = image_digests(messages)
         if digests and not (self._image_placeholder and self.has_template):
             raise MediaUnresolved("A message has an image, but the model was loaded for text. See the setting vision.")
-        if tools and not self.shows_tools:
-            raise BadMessages("The model's chat template ignores tools. Set chat_template to one that shows them.")
 
         if not self.has_template:
             text = "".join(message["content"] for message in messages)
             return text if text.startswith(self._bos_text) else self._bos_text + text
 
-        if end is None and messages[-1]["role"] == "assistant":
-            text = self._apply_template(messages, tools, continue_final_message=True)
-        else:
-            text = self._apply_template(messages, tools, add_generation_prompt=end != "closed")
+        self.check_variables(variables)
+        text = self.apply_template(messages, tools, is_open, variables)
         return self._with_digests(text, digests) if digests else text
 
-    def probe(self, reply: Message, tools: Tools = ()) -> str:
-        """How the template writes an assistant's message, from where it differs from the prompt to the end."""
-        prompt = self._apply_template([PROBE_QUESTION], tools, add_generation_prompt=True)
-        whole = self._apply_template([PROBE_QUESTION, reply], tools)
-        return whole[common_length(prompt, whole) :]
-
-    @functools.cached_property
-    def shows_tools(self) -> bool:
-        """Whether the template writes the tools' schemas into the prompt."""
-        if not self.has_template:
-            return False
-
-        parameters = {"type": "object", "properties": {}, "required": []}
-        tool = {"type": "function", "function": {"name": PROBE, "description": "", "parameters": parameters}}
-        return PROBE in self._apply_template([PROBE_QUESTION], [tool])
-
-    @functools.cached_property
-    def closing_token(self) -> str | None:
-        """The token with which the template ends an assistant's message."""
-        if not self.has_template:
-            return None
+    def apply_template(self, messages: list[Message], tools: Tools, is_open: bool, variables: Variables) -> str:
+        """What the template itself writes, with no checks."""
+        if self._processor:  # its template reads content only as parts
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
         try:
-            written = self.probe({"role": "assistant", "content": PROBE})
-        except BadMessages:
-            return None
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=is_open,
+                **{**self.variables, **variables},
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
+            raise BadMessages(f"The chat template failed: {error}") from error
 
-        match = self._added_tokens.search(written.partition(PROBE)[2])
-        return match[0] if match else None
+    def added_tokens_in(self, text: str) -> list[str]:
+        """The added tokens that `text` holds, in order, apart from those that are white space."""
+        return [token for token in self._added_tokens.findall(text) if token.strip()]
 
     # Text to ids
 
@@ -220,22 +228,21 @@ class Renderer:
         adds_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
         return self.tokenizer.bos_token if adds_bos else ""
 
-    def _apply_template(self, messages: list[Message], tools: Tools, **ending: bool) -> str:
-        if self._processor:  # its template reads content only as parts
-            messages = [message | {"content": as_parts(message["content"])} for message in messages]
+    @functools.cached_property
+    def _template_names(self) -> set[str]:
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=list(tools) or None, tokenize=False, **ending, **self._variables
-            )
-        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
+            names = {value for _, kind, value in jinja2.Environment().lex(self.template_source) if kind == "name"}
+        except jinja2.TemplateError as error:
             raise BadMessages(f"The chat template failed: {error}") from error
+        return names - NOT_VARIABLES
 
     def _with_digests(self, text: str, digests: list[str]) -> str:
         """The text with each image's digest behind its placeholder, so that equal text means equal images."""
         placeholder = self._image_placeholder
         marked, *rests = text.split(placeholder)
         if len(rests) != len(digests):
-            raise MediaUnresolved(f"The chat has {len(digests)} images, but {placeholder} {len(rests)} times.")
+            cause = "The chat template leaves one out" if len(rests) < len(digests) else "Its text has one too many"
+            raise MediaUnresolved(f"The chat has {len(digests)} images, but {placeholder} {len(rests)} times. {cause}.")
 
         for digest, rest in zip(digests, rests, strict=True):
             marked += f"{placeholder}{DIGEST_MARK}{digest}{rest}"

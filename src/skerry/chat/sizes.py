@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from skerry.chat.messages import IMAGE_TYPES, THINK_END, THINKING_KEYS
+from skerry.chat.messages import IMAGE_TYPES, THINKING_KEYS
+from skerry.chat.thinking import THINK
 from skerry.errors import ContextOverflow
 
 # Text, or lists and dicts that hold text at any depth. What is cut keeps its shape, but tuples become lists.
@@ -140,7 +141,7 @@ def _count_thinking(message: Mapping[str, object]) -> int:
     characters = sum(count_characters(message.get(key)) for key in THINKING_KEYS)
     content = message.get("content")
     if isinstance(content, str):
-        characters += max(0, content.rfind(THINK_END))
+        characters += max(0, content.rfind(THINK.closing))
     return characters
 
 

@@ -5,13 +5,14 @@ in the engine's cache or in training.
 """
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from skerry.chat.rendering import Renderer, Tools
+from skerry.chat.format import ChatFormat, ParsedReply
+from skerry.chat.rendering import Tools
 from skerry.chat.replies import SampledReply
-from skerry.chat.tool_calls import CallParser, MalformedCall
-from skerry.records import Message, Turn
+from skerry.records import Turn
 from skerry.tokens.prefix_index import PrefixIndex
 
 REMEMBERED_PROMPTS = 4  # encoded pieces are forgotten when they hold this many times the text of the longest prompt
@@ -28,17 +29,17 @@ class PastReply:
     prompt_length: int
     written_length: int
     written_digest: bytes
-    words_digest: bytes  # of its text without special tokens and white space
+    meaning_digest: bytes
     stop_token: str
-    message_with_calls: Message | None  # None if it called no tool
+    has_calls: bool
 
 
 class Transcript:
     """Encodes the prompts of one episode. Where a prompt holds an earlier reply, it keeps that turn's ids."""
 
-    def __init__(self, renderer: Renderer, parser: CallParser, max_context_tokens: int) -> None:
-        self._renderer = renderer
-        self._parser = parser
+    def __init__(self, chat_format: ChatFormat, max_context_tokens: int) -> None:
+        self._format = chat_format
+        self._renderer = chat_format.renderer
         self._max_context_tokens = max_context_tokens
         self._replies_by_prompt = PrefixIndex[PastReply]()
         self._encoded_pieces: dict[str, list[int]] = {}
@@ -46,14 +47,17 @@ class Transcript:
 
     def add(self, reply: SampledReply) -> None:
         """Remember a reply, for the prompts to come."""
+        has_calls = bool(reply.parsed.calls)
+        is_whole = reply.completion == reply.body and not reply.parsed.malformed
+        parsed = reply.parsed if has_calls or is_whole else self._format.parse(reply.body, reply.prompt)
         past = PastReply(
             turn=reply.turn,
             prompt_length=len(reply.prompt),
             written_length=len(reply.written),
             written_digest=_digest(reply.written),
-            words_digest=_digest(_words(self._renderer.without_special(reply.body))),
+            meaning_digest=_meaning(parsed),
             stop_token=reply.stop_token,
-            message_with_calls=reply.message if "tool_calls" in reply.message else None,
+            has_calls=has_calls,
         )
         self._replies_by_prompt.add(_as_bytes(reply.prompt), past)
 
@@ -96,29 +100,26 @@ class Transcript:
             return end
 
         # Templates trim text and write tool calls anew, so the prompt need not hold exactly what was written.
-        closers = {closer for closer in (past.stop_token, self._renderer.closing_token) if closer}
-        places = [(prompt.find(closer, start), closer) for closer in closers]
+        closers = self._format.traits.closers
+        places = [(prompt.find(closer, start), closer) for closer in closers.tokens | {past.stop_token} if closer]
         found = [(place, closer) for place, closer in places if place >= 0]
         if not found:
             return 0
 
         place, closer = min(found)
-        if not self._says_the_same(past, prompt[:place], tools):
+        is_rewritten = past.stop_token == closers.after_text != closer == closers.in_history
+        if is_rewritten or not self._says_the_same(past, prompt[:place], tools):
             return 0
-        was_sampled = closer == past.stop_token
-        return place + len(closer) if was_sampled else place
+
+        # The token that the model ended its turn with stands for the template's, as Llama's <|eom_id|> does.
+        is_replaced = closer == past.stop_token or (past.stop_token and closer not in closers.opens_next_turn)
+        return place + len(closer) if is_replaced else place
 
     def _says_the_same(self, past: PastReply, text: str, tools: Tools) -> bool:
         """Whether what follows the reply's prompt in `text` has the reply's words and tool calls."""
-        shown = text[past.prompt_length :]
-        if past.message_with_calls is None:
-            return _digest(_words(shown)) == past.words_digest
-
-        try:
-            message = self._parser.parse(shown, text[: past.prompt_length], tools)
-        except MalformedCall:
-            return False
-        return _meaning(message) == _meaning(past.message_with_calls)
+        start = past.prompt_length
+        parsed = self._format.parse(text[start:], text[:start], tools if past.has_calls else ())
+        return _meaning(parsed) == past.meaning_digest
 
 
 def _as_bytes(text: str) -> bytes:
@@ -133,10 +134,7 @@ def _words(text: str) -> str:
     return "".join(text.split())
 
 
-def _meaning(message: Message) -> dict[str, object]:
-    """A message without what a template may change: white space, and the ids of its calls."""
-    meaning: dict[str, object] = {
-        key: _words(value) for key, value in message.items() if isinstance(value, str) and value.strip()
-    }
-    meaning["calls"] = [call["function"] for call in message.get("tool_calls", ())]
-    return meaning
+def _meaning(reply: ParsedReply) -> bytes:
+    """A digest of a reply without what a template may change: white space, and the ids and layout of its calls."""
+    functions = [call["function"] for call in reply.calls]
+    return _digest(json.dumps([_words(reply.reasoning), _words(reply.content), functions], sort_keys=True))

@@ -15,7 +15,8 @@ class LoraConfig(Section):
     alpha: PositiveInt = 32
     """The adapter's output is scaled by `alpha / rank`."""
     targets: list[str] = []
-    """The names of the linear layers to adapt, such as "q_proj". By default all linear layers in the decoder."""
+    """The names of the linear layers to adapt, such as "q_proj". By default, or with "all-linear", all linear
+    layers in the decoder."""
     adapter: Location | None = None
     """The folder or hub id of a peft adapter to continue training. It brings its own rank, alpha and targets."""
 

@@ -16,7 +16,7 @@ OTHER_PLACES = {
     "ground_truth": ("reward_model.ground_truth",),
 }
 # How a list of messages or of tool schemas begins, when a table holds it as text.
-RECORDS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|type|function|name)["']\s*:""")
+RECORDS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|type|function|name)["']\s*:""", re.IGNORECASE)
 PYTHON_LITERAL = re.compile(r"[\s\[{]*'")
 ABSENT = object()
 
@@ -50,6 +50,8 @@ class Columns:
             value = row.get(name)
             if isinstance(value, str) and RECORDS.match(value):
                 value = _parse(value, name)
+            elif isinstance(value, str) and name == "chat_template_kwargs" and value.lstrip().startswith("{"):
+                row[name] = _parse(value, name)
             if isinstance(value, list):
                 row[name] = without_nulls(value)
         return row

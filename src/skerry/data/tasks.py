@@ -8,15 +8,18 @@ from typing import Any, Self
 
 import numpy as np
 
+from skerry.chat.rows import as_chat, variables_of
 from skerry.config import DataConfig, Source
 from skerry.data import holdout, sources
 from skerry.data.columns import Columns, Unreadable
 from skerry.data.rows import Fingerprint, Row, Rows, digest
 from skerry.data.template import PromptTemplate
-from skerry.errors import UsageError, nearest
+from skerry.errors import BadMessages, UsageError, nearest
 from skerry.records import Prompt, Task
 
 IMAGE_FILE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
+IMAGE_SIGNATURES = (b"\x89PNG", b"\xff\xd8", b"RIFF", b"GIF8", b"BM", b"II*\0", b"MM\0*")  # of those formats
+IMAGE_CELL_KEYS = ("bytes", "image", "path", "image_url", "url")
 
 
 class TaskSet:
@@ -26,7 +29,7 @@ class TaskSet:
     `check` says what else is wrong with a row, if anything is. With `checks_late`, that only drops it when it is drawn.
     """
 
-    structured: tuple[str, ...] = ("tools",)  # columns that may be JSON text, besides the prompt
+    structured: tuple[str, ...] = ("tools", "chat_template_kwargs")  # columns that may be JSON text, besides the prompt
 
     def __init__(
         self,
@@ -149,12 +152,13 @@ class TaskSet:
             row = self._columns.read(saved)
             if problem := self._problem(row):
                 raise Unreadable(problem)
+            variables_of(row)  # to refuse bad ones with their row
             return row, self._prompt(row)
-        except (Unreadable, RecursionError) as error:
+        except (Unreadable, BadMessages, RecursionError) as error:
             raise UsageError(f"{self._rows.where(index)}: {error}") from None
 
     def _prompt(self, row: Row) -> Prompt:
-        return self._template.fill(row) if self._template else row.get(self._config.prompt) or ""
+        return self._template.fill(row) if self._template else as_chat(row.get(self._config.prompt)) or ""
 
     def _is_chat(self, row: Row) -> bool:
         return isinstance(row.get(self._config.prompt), list)
@@ -163,7 +167,7 @@ class TaskSet:
         """The row's images. A column "image" may as well name a container, so its values must look like images."""
         column = self._config.images
         value = row.get(column) if column else row.get("images") or row.get("image")
-        images = [image for image in (value if isinstance(value, list) else [value]) if image]
+        images = [_image_in(cell) for cell in (value if isinstance(value, list) else [value]) if cell]
         return images if column else list(filter(_looks_like_image, images))
 
     def _located(self, image: object) -> object:
@@ -180,7 +184,7 @@ class TaskSet:
                 return f'data.template uses "{absent}", but there is no such column (found: {", ".join(row)}).'
         elif prompt not in row and (self._needs_prompt or prompt != "prompt"):
             return missing_column(row, prompt, "data.prompt", taken=answer)
-        elif prompt in row and (problem := prompt_problem(row[prompt])):
+        elif prompt in row and (problem := prompt_problem(as_chat(row[prompt]))):
             return f'column "{prompt}" {problem}.'
         if self._config.images and self._config.images not in row:
             return missing_column(row, self._config.images, "data.images", taken=prompt)
@@ -196,7 +200,18 @@ class TaskSet:
         return self._check(row) if self._check else None
 
 
+def _image_in(cell: object) -> object:
+    """The image in a cell, which verl and `datasets` wrap in a record."""
+    if isinstance(cell, dict):
+        if isinstance(cell.get("bytes"), str) and cell["bytes"]:  # JSON holds bytes in base64
+            return f"data:image/*;base64,{cell['bytes']}"
+        return _image_in(next((cell[key] for key in IMAGE_CELL_KEYS if cell.get(key)), None)) or cell
+    return cell.removeprefix("file://") if isinstance(cell, str) else cell
+
+
 def _looks_like_image(value: object) -> bool:
+    if isinstance(value, bytes):
+        return value.startswith(IMAGE_SIGNATURES)
     return hasattr(value, "getpixel") or (isinstance(value, str) and bool(IMAGE_FILE.search(value)))
 
 

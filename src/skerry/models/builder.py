@@ -21,7 +21,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, ProcessorMixin
 
 from skerry.errors import UsageError
-from skerry.models import loading, lora
+from skerry.models import loading, lora, whole_model
 from skerry.models.loading import ModelSpec
 from skerry.models.routers import routers
 
@@ -37,6 +37,7 @@ class TrainableModel:
     model: PreTrainedModel  # with its adapter's layers in it
     adapter: "PeftModel | None"  # peft's wrapper of `model`, which saves the adapter
     processor: ProcessorMixin | None  # if it sees images
+    names: whole_model.Names | None = None  # for the adapter of a model that was loaded without its tower
 
     def weights(self, frozen_too: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The parameters that train, by name, tied ones once."""
@@ -53,12 +54,13 @@ def build_model(spec: ModelSpec, *, on_meta: bool = False) -> TrainableModel:
     if processor is not None:
         _freeze_vision_tower(model)
 
-    adapter = lora.attach(model, spec) if spec.lora else None
+    names = whole_model.names(model, spec.name) if spec.lora else None
+    adapter = lora.attach(model, spec, names) if spec.lora else None
 
     if spec.freeze_router:
         _freeze_routers(model, spec)
 
-    return TrainableModel(spec, model, adapter, processor)
+    return TrainableModel(spec, model, adapter, processor, names)
 
 
 def _freeze_vision_tower(model: PreTrainedModel) -> None:

@@ -1,5 +1,6 @@
 """Loads models, tokenizers and processors through transformers. Code from the hub is never run."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -148,7 +151,7 @@ def load_processor(spec: ModelSpec) -> ProcessorMixin | None:
 
 
 def load_stop_ids(name: str, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    """Every id that ends a reply. Nothing else of the model's generation config is ever used."""
+    """The ids that the model's files say end a reply. Nothing else of the model's generation config is ever used."""
     try:
         generation = GenerationConfig.from_pretrained(name)
     except OSError:
@@ -157,6 +160,29 @@ def load_stop_ids(name: str, config: PretrainedConfig, tokenizer: PreTrainedToke
     stated = generation.eos_token_id
     ids = stated if isinstance(stated, list) else [stated]
     return frozenset(token for token in [*ids, tokenizer.eos_token_id] if token is not None)
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """A file of a model's folder or hub repository, if it has it."""
+    if Path(name).is_dir() or Path(name).is_absolute():
+        return Path(name, file) if Path(name, file).is_file() else None
+    try:
+        cached = try_to_load_from_cache(name, file)  # it also knows of files that the repository lacks
+        if cached is None:
+            return Path(hf_hub_download(name, file))
+        return Path(cached) if isinstance(cached, str) else None
+    except (OSError, ValueError, EntryNotFoundError):
+        return None
+
+
+def load_adapter_template(adapter: str) -> str | None:
+    """The chat template that was saved with an adapter, if one was."""
+    with _loading(adapter, "chat template", "lora.adapter"):
+        if file := find_file(adapter, "chat_template.jinja"):
+            return file.read_text(encoding="utf-8")
+        file = find_file(adapter, "tokenizer_config.json")
+        template = json.loads(file.read_bytes()).get("chat_template") if file else None
+    return template if isinstance(template, str) else None
 
 
 @outside_the_heap()

@@ -14,22 +14,24 @@ from skerry import private_apis
 from skerry.attention.interface import compute_dtype
 from skerry.config import LoraConfig
 from skerry.errors import UsageError, first_line, suggestion
+from skerry.models import whole_model
 from skerry.models.loading import ModelSpec
 from skerry.models.routers import routers
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
+ALL_LINEAR = "all-linear"  # peft's word for the default targets
 ADAPTER_NAME = "default"  # peft's name for a model's only adapter
 
 
-def attach(model: PreTrainedModel, spec: ModelSpec) -> "PeftModel":
+def attach(model: PreTrainedModel, spec: ModelSpec, names: whole_model.Names | None) -> "PeftModel":
     """Add the adapter to `model` in place, and freeze all else. Returns peft's wrapper of the model."""
     assert spec.lora is not None
     if spec.lora.adapter is None:
         adapter = _new_adapter(model, spec.lora, spec.seed)
     else:
-        adapter = _load_adapter(model, spec.lora.adapter)
+        adapter = _load_adapter(model, spec.lora.adapter, names)
 
     for layer in model.modules():
         if private_apis.has_lora(layer):
@@ -126,14 +128,16 @@ def _new_adapter(model: PreTrainedModel, config: LoraConfig, seed: int) -> "Peft
         return peft.get_peft_model(model, settings)
 
 
-def _load_adapter(model: PreTrainedModel, folder: str) -> "PeftModel":
+def _load_adapter(model: PreTrainedModel, folder: str, names: whole_model.Names | None) -> "PeftModel":
     import peft
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), whole_model.adapter_with_text_names(folder, names) as renamed:
             warnings.filterwarnings("error", "Found missing adapter keys")
             warnings.filterwarnings("ignore", ".* to a meta parameter")  # of a model that is built for its shapes
-            adapter = peft.PeftModel.from_pretrained(model, folder, is_trainable=True, torch_device="cpu")
+            adapter = peft.PeftModel.from_pretrained(model, renamed, is_trainable=True, torch_device="cpu")
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(
             f'lora.adapter = "{folder}": it does not load as an adapter of this model. ({first_line(error)})'
@@ -156,7 +160,7 @@ def _target_layers(model: PreTrainedModel, wanted: list[str]) -> list[str]:
         for name, module in model.named_modules()
         if module in in_decoder and type(module) in (nn.Linear, Conv1D)
     }
-    if not wanted:
+    if not wanted or wanted == [ALL_LINEAR]:
         in_routers = {module for router in routers(model) for module in router.modules()}
         return [name for name, module in linears.items() if module not in in_routers]
 

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from skerry.chat.messages import normalise, opening
+from skerry.chat.rows import variables_of
 from skerry.config import Config
 from skerry.data.order import TaskOrder
 from skerry.errors import ContextOverflow, Refusal, RunError
@@ -121,7 +122,8 @@ class Check:
         renderer = self._files.renderer
         images: dict[str, bytes] = {}
         try:
-            text = renderer.render(normalise(opening(task, agent.system), images), agent.tools)
+            messages = normalise(opening(task, agent.system), images)
+            text = self._files.format.prompt(messages, agent.tools_for(task), variables_of(task.row))
             return len(renderer.encode(text, None, images, {}, limit))
         except ContextOverflow as overflow:
             return overflow.tokens

@@ -28,7 +28,7 @@ class ColumnChecks:
         takers = {name: part.signature.label for part in parts for name in part.hides}
         takers |= dict(_hidden_from_agent(agent))
         # The user has said what these columns are for, and gets them as `prompt` and `answer`.
-        named = {data.prompt.partition(".")[0], data.answer.partition(".")[0]}
+        named = {data.prompt.partition(".")[0], data.answer.partition(".")[0]} - {"reasoning", "content"}
         self._takers = {name: taker for name, taker in takers.items() if name not in named}
 
     def problem(self, row: Row) -> str | None:

@@ -1,22 +1,25 @@
 """What is known of a run's models without their weights: configs, tokenizers and processors."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from typing import Any
 
 from transformers import ProcessorMixin
 
+from skerry.chat.format import ChatFormat
 from skerry.chat.vocabulary import CheckedRenderer
 from skerry.config import Config
-from skerry.errors import UsageError
+from skerry.errors import BadMessages, UsageError
 from skerry.models import loading
 from skerry.models.loading import ModelSpec
 from skerry.records import derive_seed
+from skerry.training.chat_files import ChatFiles, read_original_files
 
 
 class ModelFiles:
-    """The policy's `spec`, its `renderer`, its `stop_ids`, and a digest of its `vocabulary`."""
+    """The policy's `spec`, its `renderer` and `format`, its `stop_ids`, and a digest of its `vocabulary`."""
 
     def __init__(self, config: Config, has_images: bool) -> None:
         device = loading.choose_device(config.device)
@@ -38,6 +41,9 @@ class ModelFiles:
         self._processor = loading.load_processor(self.spec)
         if self._processor and self._processor.chat_template:
             tokenizer.chat_template = self._processor.chat_template
+        own_template = tokenizer.chat_template
+        if config.lora.adapter:
+            tokenizer.chat_template = loading.load_adapter_template(config.lora.adapter) or own_template
         self.renderer = CheckedRenderer(
             tokenizer,
             config.chat_template,
@@ -47,8 +53,37 @@ class ModelFiles:
             model=config.model,
             embedding_rows=self._config.get_text_config().vocab_size,
         )
-        self.stop_ids = loading.load_stop_ids(config.model, self._config, tokenizer) | set(config.rollout.stop_ids)
+        self.format = ChatFormat(self.renderer)
+        try:
+            self.renderer.check_variables(config.chat_template_kwargs)
+        except BadMessages as error:
+            raise UsageError(str(error)) from None
+
+        closers = {tokenizer.convert_tokens_to_ids(token) for token in self.format.traits.closers.tokens}
+        stated = loading.load_stop_ids(config.model, self._config, tokenizer)
+        self.stop_ids = stated | closers | set(config.rollout.stop_ids)
+        self._settings = config
+        self._has_new_template = tokenizer.chat_template != own_template
         self.vocabulary = hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
+
+    @functools.cached_property
+    def chat_files(self) -> ChatFiles:
+        """The files to save beside the weights."""
+        config = self._settings
+        tokenizer = self.renderer.tokenizer
+        # An id ends a reply in every server, and a string only in transformers.
+        added = tokenizer.get_added_vocab()
+        return ChatFiles(
+            original=config.model,
+            files=read_original_files(config.model, tokenizer),
+            template=tokenizer.get_chat_template() if self._needs_new_template() else None,
+            template_kwargs=config.chat_template_kwargs,
+            stop_ids=self.stop_ids | {added[stop] for stop in config.rollout.stop if stop in added},
+            stop_strings=tuple(stop for stop in config.rollout.stop if stop not in added),
+        )
+
+    def _needs_new_template(self) -> bool:
+        return self._has_new_template or bool(self._settings.chat_template_kwargs)
 
     def companion(self, name: str, setting: str) -> ModelSpec:
         """The spec of a teacher or a critic, which `setting` names. Raises unless it can read the policy's tokens."""

@@ -10,8 +10,9 @@ from skerry.agents.group_runner import GroupRunner
 from skerry.agents.own_loop import OwnLoopAgent
 from skerry.agents.session import Sampler
 from skerry.algorithms.penalties import penalise_length
+from skerry.chat.format import ChatFormat
 from skerry.chat.messages import normalise, opening
-from skerry.chat.tool_calls import CallParser
+from skerry.chat.rows import variables_of
 from skerry.config import Config
 from skerry.data.tasks import TaskSet
 from skerry.engines.protocol import Engine, Sampling
@@ -37,7 +38,7 @@ class RolloutRunner:
         self._config = config
         self._files = files
         self._setups = inputs.setups
-        self._parsers = [CallParser(files.renderer, setup.config) for setup in self._setups]
+        self._formats = [ChatFormat(files.renderer, setup.config) for setup in self._setups]
         for tasks in [*inputs.train_sets, *inputs.eval_sets.values()]:
             self._check_template(tasks)
 
@@ -114,7 +115,7 @@ class RolloutRunner:
             return
         from skerry.agents.gateway.server import Gateway  # only such runs wait for its imports
 
-        gateway = Gateway(self._config.gateway, Path(self._config.model).name)
+        gateway = Gateway(self._config.gateway, Path(self._config.model).name, context.notice)
         await gateway.start(context.stack)
         for agent in agents:
             agent.gateway = gateway
@@ -134,11 +135,10 @@ class RolloutRunner:
         sampling = dataclasses.replace(sampling, stop_ids=self._files.stop_ids, stop=tuple(rollout.stop))
         slots = asyncio.Semaphore(rollout.max_concurrent_episodes)
         runners = []
-        for setup, parser in zip(self._setups, self._parsers, strict=True):
+        for setup, chat_format in zip(self._setups, self._formats, strict=True):
             sampler = Sampler(
                 self.engine,
-                self._files.renderer,
-                parser,
+                chat_format,
                 sampling,
                 max_context_tokens=self.engine.capacity,
                 max_turns=setup.config.max_turns,
@@ -150,6 +150,7 @@ class RolloutRunner:
     def _check_template(self, tasks: TaskSet) -> None:
         agent = self._setups[tasks.setup].agent
         renderer = self._files.renderer
+        chat_format = self._formats[tasks.setup]
         task = tasks.task(0, 0)
         if tasks.has_chats and not renderer.has_template:
             raise UsageError(
@@ -158,11 +159,14 @@ class RolloutRunner:
         if not agent.needs_prompt:
             task = dataclasses.replace(task, prompt="?", images=())
         try:
-            if agent.needs_prompt or agent.tools:
-                renderer.render(normalise(opening(task, agent.system), {}), agent.tools)
-            if agent.tools:
-                self._parsers[tasks.setup].check()
+            variables = variables_of(task.row)
+            renderer.check_variables(variables)
+            tools = agent.tools_for(task)
+            if agent.needs_prompt or tools:
+                chat_format.prompt(normalise(opening(task, agent.system), {}), tools, variables)
+            if tools:
+                chat_format.check_calls()
         except MediaUnresolved:
             pass  # one bad image costs one task
         except BadMessages as error:
-            raise UsageError(str(error) if agent.tools else f"{error}. See chat_template and data.system.") from None
+            raise UsageError(f"The first task cannot be rendered. {error}") from None

@@ -9,21 +9,27 @@ from skerry.run.best import BestSteps
 from skerry.run.folder import OpenRun, RunFolder
 from skerry.storage.atomic import atomic_folder
 from skerry.storage.events import CheckpointSaved
+from skerry.training.chat_files import ChatFiles
 from skerry.training.client import TrainerClient
-from skerry.training.export import Chat
 
 
 class Saver:
     """Saves the state of the ledger's present step."""
 
     def __init__(
-        self, config: Config, folder: RunFolder, run: OpenRun, trainer: TrainerClient, chat: Chat, best: BestSteps
+        self,
+        config: Config,
+        folder: RunFolder,
+        run: OpenRun,
+        trainer: TrainerClient,
+        chat_files: ChatFiles,
+        best: BestSteps,
     ) -> None:
         self._config = config
         self._folder = folder
         self._run = run
         self._trainer = trainer
-        self._chat = chat
+        self._chat_files = chat_files
         self._best = best
 
     def is_checkpoint_due(self) -> bool:
@@ -46,7 +52,7 @@ class Saver:
             self._run.evaluations.sync()
             with folder.checkpoints.writing(step, self._best.score(step), folder.snapshot(self._run.ledger)) as path:
                 if path is not None:
-                    await self._trainer.save_checkpoint(path, self._chat)
+                    await self._trainer.save_checkpoint(path, self._chat_files)
                 folder.ownership.check()
         except Exception as error:
             raise RunError(
@@ -61,9 +67,9 @@ class Saver:
     async def export(self) -> Path:
         """Write the trained model, and its adapter if it has one. Returns the model's folder."""
         if self._config.lora.is_on:
-            await self._publish("adapter", self._trainer.save_policy)
+            await self._publish("adapter", lambda path: self._trainer.export_adapter(path, self._chat_files))
         precision = self._config.export_precision
-        return await self._publish("model", lambda path: self._trainer.export(path, self._chat, precision))
+        return await self._publish("model", lambda path: self._trainer.export(path, self._chat_files, precision))
 
     async def _publish(self, name: str, write: Callable[[Path], Awaitable[None]]) -> Path:
         """Write a folder in the run's, whole or not at all."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from skerry.chat.demonstrations import Demonstrator
 from skerry.chat.messages import opening
+from skerry.chat.rows import tools_of, variables_of
 from skerry.config import Config
 from skerry.errors import BadMessages, MediaUnresolved, RunError, UsageError
 from skerry.records import Episode, Group, Task
@@ -25,7 +26,7 @@ class SftSource:
         self.eval_sets = data.eval_sets
         self._config = config
         self._sets = data.sets
-        self._demonstrator = Demonstrator(files.renderer, files.stop_ids, files.spec.max_context_tokens)
+        self._demonstrator = Demonstrator(files.format, files.spec.max_context_tokens)
         for examples in data.sets:
             self._check(examples, files)
 
@@ -77,8 +78,9 @@ class SftSource:
         if isinstance(examples, BestEpisodes):
             return self._demonstrator.fitted(examples.episode(task))
         try:
-            prompt = opening(task, self._config.data.system)
-            return self._demonstrator.episode(prompt, examples.replies(task.row), task.row.get("tools") or ())
+            row = task.row
+            chat = opening(task, self._config.data.system)
+            return self._demonstrator.episode(chat, examples.replies(row), tools_of(row), variables_of(row))
         except BadMessages as error:
             return Episode(drop_reason="agent_error", error=str(error))
         except MediaUnresolved as error:

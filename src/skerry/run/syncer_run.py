@@ -28,7 +28,7 @@ from skerry.storage.event_log import EventLog
 from skerry.storage.event_reader import LOG_FILE
 from skerry.storage.events import Notice, RunFinished, RunStarted
 from skerry.telemetry.console import Console
-from skerry.training.export import Chat, export_model, save_adapter
+from skerry.training.export import export_adapter, export_model
 from skerry.workers import allocator
 from skerry.workers.device_thread import DeviceThread
 from skerry.workers.stop_signal import StopSignal
@@ -133,10 +133,9 @@ class SyncerRun:
         self._ownership.check()
         if self._model.adapter:
             with atomic_folder(self._folder / "adapter") as target:
-                save_adapter(self._model, target)
-        chat = Chat(self._files.renderer.tokenizer, self._config.chat_template_kwargs)
+                export_adapter(self._model, target, self._files.chat_files)
         with atomic_folder(self._folder / "model") as target:
-            export_model(self._model, target, chat, self._config.export_precision)
+            export_model(self._model, target, self._files.chat_files, self._config.export_precision)
 
 
 def _has_images(config: Config) -> bool:

@@ -34,7 +34,6 @@ from skerry.storage.atomic import write_atomically
 from skerry.storage.event_log import Listener
 from skerry.telemetry.console import Console
 from skerry.training.client import start_trainer
-from skerry.training.export import Chat
 from skerry.training.models import Specs
 from skerry.workers.stop_signal import StopSignal
 
@@ -110,14 +109,13 @@ class TrainingRun:
         context.stack.push_async_callback(source.close)
         await source.start()
 
-        chat = Chat(self._files.renderer.tokenizer, config.chat_template_kwargs)
         chores = Chores(
             config=config,
             folder=folder,
             run=run,
             episodes=self._episodes,
             evaluator=evaluator,
-            saver=Saver(config, folder, run, self._trainer, chat, self._best),
+            saver=Saver(config, folder, run, self._trainer, self._files.chat_files, self._best),
             divergence=self._divergence,
             console=self._console,
             stop_signal=self._stop_signal,

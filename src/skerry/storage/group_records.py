@@ -16,10 +16,9 @@ from skerry.tokens.deltas import DeltaStore, DeltaWriter, Piece
 
 FORMAT = 2
 
-# The fields of an episode that are stored as they are.
-PLAIN_FIELDS = [
-    field.name for field in dataclasses.fields(Episode) if field.name not in ("turns", "branches", "images")
-]
+# An episode's fields are stored as they are, apart from these.
+OTHER_FIELDS = ("turns", "branches", "images", "reply", "environment")
+PLAIN_FIELDS = [field.name for field in dataclasses.fields(Episode) if field.name not in OTHER_FIELDS]
 
 Record = dict[str, Any]  # a JSON object
 

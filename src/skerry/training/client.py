@@ -16,10 +16,10 @@ from skerry.config import Config, TrainerConfig
 from skerry.engines.weights import Weights
 from skerry.models.loading import choose_device
 from skerry.models.policy import Packed, Policy
+from skerry.training.chat_files import ChatFiles
 from skerry.training.distributed import launch
 from skerry.training.distributed.rank_group import RankGroup
 from skerry.training.distributed.ranks import ALONE, Ranks
-from skerry.training.export import Chat
 from skerry.training.micro_batches import BackwardResult, MicroBatch, ModelName, Scores, TrainedModel, TrainerInfo
 from skerry.training.models import Specs
 from skerry.training.trainer import Trainer
@@ -107,17 +107,17 @@ class TrainerClient:
         await self._transport.ping()
         return not self._is_mid_step
 
-    async def save_checkpoint(self, folder: Path, chat: Chat) -> None:
+    async def save_checkpoint(self, folder: Path, chat_files: ChatFiles) -> None:
         """Write all that a resume needs of the trainer."""
-        await self._transport.broadcast(Call(Trainer.save, folder, chat))
+        await self._transport.broadcast(Call(Trainer.save, folder, chat_files))
 
-    async def save_policy(self, folder: Path) -> None:
-        """Write what training changes: the adapter if there is one, or else the model in fp32."""
-        await self._transport.broadcast(Call(Trainer.save_policy, folder))
+    async def export_adapter(self, folder: Path, chat_files: ChatFiles) -> None:
+        """Write the adapter, with its tokenizer."""
+        await self._transport.broadcast(Call(Trainer.export_adapter, folder, chat_files))
 
-    async def export(self, folder: Path, chat: Chat, precision: str) -> None:
+    async def export(self, folder: Path, chat_files: ChatFiles, precision: str) -> None:
         """Write the whole model, with any adapter merged in."""
-        await self._transport.broadcast(Call(Trainer.export, folder, chat, precision))
+        await self._transport.broadcast(Call(Trainer.export, folder, chat_files, precision))
 
 
 class _Attached(RpcClient[Target]):

@@ -8,55 +8,33 @@ import itertools
 import json
 import shutil
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import GenerationConfig, PreTrainedModel
 
-from skerry.models import lora
+from skerry.models import lora, whole_model
 from skerry.models.builder import TrainableModel, build_model
 from skerry.models.loading import DTYPES, decoder_layers
 from skerry.records import derive_seed
+from skerry.training import originals
+from skerry.training.chat_files import ChatFiles
 from skerry.training.distributed.ranks import ALONE, Ranks, full_tensor
 
 FILE_BYTES = 2**31
 StateDict = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Chat:
-    """The tokenizer and the template's arguments, which make a saved model render chats as the run did."""
-
-    tokenizer: PreTrainedTokenizerBase
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
-
-    def save(self, folder: Path, processor: ProcessorMixin | None) -> None:
-        """Write the tokenizer and the processor, with the template's arguments as defaults in the template."""
-        tokenizer = self.tokenizer
-        template = tokenizer.chat_template
-        defaults = "".join(
-            f"{{% set {name} = {name} | default({json.dumps(value, ensure_ascii=False)}) %}}"
-            for name, value in self.template_kwargs.items()
-        )
-        try:
-            if defaults and template:
-                tokenizer.chat_template = defaults + tokenizer.get_chat_template()
-            if processor is not None:
-                processor.chat_template = tokenizer.chat_template
-                processor.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-        finally:
-            tokenizer.chat_template = template
-
-
 def export_model(
-    trainable: TrainableModel, folder: Path, chat: Chat | None, precision: str, ranks: Ranks = ALONE
+    trainable: TrainableModel, folder: Path, chat_files: ChatFiles | None, precision: str, ranks: Ranks = ALONE
 ) -> None:
-    """Write a folder that plain transformers loads: the model with its adapter merged in, and its tokenizer."""
+    """Write a folder that plain transformers loads: the model with its adapter merged in, and its tokenizer.
+
+    With `chat_files`, the folder is laid out as the original model's was, and has its files wherever they still hold.
+    """
     model = trainable.model
     # A trainer in one process keeps a frozen base in the compute type, so the exact one is read again.
     if trainable.adapter and trainable.spec.precision != "fp32" and not ranks.mesh:
@@ -64,8 +42,23 @@ def export_model(
         lora.attach_copy(model, trainable.adapter)
 
     save_model(model, folder, precision, ranks)
-    if chat and ranks.index == 0:
-        chat.save(folder, trainable.processor)
+    if chat_files and ranks.index == 0:
+        originals.restore(folder, chat_files.original, model, precision)
+        chat_files.save(folder, trainable)
+
+
+def save_checkpoint_model(trainable: TrainableModel, folder: Path, chat_files: ChatFiles | None, ranks: Ranks) -> None:
+    """Write the model in fp32, as the trainer holds it."""
+    save_model(trainable.model, folder, "fp32", ranks)
+    if chat_files and ranks.index == 0:
+        chat_files.save(folder, trainable)
+
+
+def export_adapter(trainable: TrainableModel, folder: Path, chat_files: ChatFiles, ranks: Ranks = ALONE) -> None:
+    """Write the model's adapter, with the tokenizer and the template that it was trained with."""
+    save_adapter(trainable, folder, ranks)
+    if ranks.index == 0:
+        chat_files.save(folder, trainable)
 
 
 def save_adapter(trainable: TrainableModel, folder: Path, ranks: Ranks = ALONE) -> None:
@@ -76,6 +69,8 @@ def save_adapter(trainable: TrainableModel, folder: Path, ranks: Ranks = ALONE) 
     factors = {name: full_tensor(tensor).cpu() for name, tensor in weights if lora.is_factor(name)}
     if ranks.index == 0:
         lora.save(trainable.adapter, factors, folder)
+        if trainable.names:
+            whole_model.rename_adapter_for_original(folder, trainable.names, trainable.spec.name)
 
 
 def save_model(model: PreTrainedModel, folder: Path, precision: str, ranks: Ranks, tied_twice: bool = False) -> None:

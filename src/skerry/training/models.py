@@ -12,8 +12,9 @@ from skerry.models import verify
 from skerry.models.critic import Critic
 from skerry.models.loading import ModelSpec, Shard
 from skerry.models.policy import Policy
+from skerry.training.chat_files import ChatFiles
 from skerry.training.distributed.ranks import Ranks, local
-from skerry.training.export import Chat, export_model, save_adapter
+from skerry.training.export import export_model, save_adapter, save_checkpoint_model
 from skerry.training.micro_batches import ModelName, PackingRules
 
 
@@ -100,16 +101,16 @@ class Models:
         finally:
             self._swap_adapters()
 
-    def save(self, folder: Path, chat: Chat | None) -> None:
+    def save(self, folder: Path, chat_files: ChatFiles | None) -> None:
         """Write what training changes: the adapter if there is one, or else the whole model in fp32."""
         if self.policy.adapter:
             save_adapter(self.policy.trainable, folder, self._ranks)
         else:
-            self.export(folder, chat, "fp32")
+            save_checkpoint_model(self.policy.trainable, folder, chat_files, self._ranks)
 
-    def export(self, folder: Path, chat: Chat | None, precision: str) -> None:
+    def export(self, folder: Path, chat_files: ChatFiles | None, precision: str) -> None:
         """Write the whole policy, with any adapter merged in."""
-        export_model(self.policy.trainable, folder, chat, precision, self._ranks)
+        export_model(self.policy.trainable, folder, chat_files, precision, self._ranks)
 
     def _on_this_rank(self, spec: ModelSpec) -> ModelSpec:
         spec = spec.for_training(self._config)

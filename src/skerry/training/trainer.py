@@ -19,8 +19,9 @@ from skerry.config import OptimizerConfig, TrainerConfig
 from skerry.errors import if_out_of_memory
 from skerry.models.policy import Packed, Policy
 from skerry.training import manifest, trainer_state
+from skerry.training.chat_files import ChatFiles
 from skerry.training.distributed.ranks import ALONE, Ranks
-from skerry.training.export import Chat
+from skerry.training.export import export_adapter
 from skerry.training.micro_batches import BackwardResult, MicroBatch, ModelName, Scores, TrainedModel, TrainerInfo
 from skerry.training.models import Models, Specs
 from skerry.training.objectives import CriticObjective, Objective, PolicyObjective
@@ -122,19 +123,22 @@ class Trainer:
 
     # Files
 
-    def save(self, folder: Path, chat: Chat | None) -> None:
+    def save(self, folder: Path, chat_files: ChatFiles | None) -> None:
         """Write this rank's part of a checkpoint."""
         allocator.trim()
-        self.save_policy(folder, chat)
+        self.save_policy(folder, chat_files)
         if self.ranks.is_first:
             manifest.seal(folder, [*folder.glob("model*.safetensors")])
         trainer_state.save(self.state.tensors(), folder, self.ranks)
 
-    def save_policy(self, folder: Path, chat: Chat | None = None) -> None:
-        self.models.save(folder, chat)
+    def save_policy(self, folder: Path, chat_files: ChatFiles | None = None) -> None:
+        self.models.save(folder, chat_files)
 
-    def export(self, folder: Path, chat: Chat | None, precision: str) -> None:
-        self.models.export(folder, chat, precision)
+    def export_adapter(self, folder: Path, chat_files: ChatFiles) -> None:
+        export_adapter(self.policy.trainable, folder, chat_files, self.ranks)
+
+    def export(self, folder: Path, chat_files: ChatFiles | None, precision: str) -> None:
+        self.models.export(folder, chat_files, precision)
 
     # Objects that live beside the policy: see `TrainerClient.attach`
 
