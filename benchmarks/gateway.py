@@ -48,7 +48,8 @@ async def solve(session: Any, answer: int, path: str) -> dict[str, Any]:
             text = "Hi" if answer else " ".join(f"line {session.seed % 97 + turn} word {n};" for n in range(24))
             messages.append({"role": "user", "content": text})
             started = time.perf_counter()
-            async with client.post(session.base_url + path, json={"messages": messages, "input": messages}) as reply:
+            body = {"input" if "responses" in path else "messages": messages}
+            async with client.post(session.base_url + path, json=body) as reply:
                 reply.raise_for_status()
                 await reply.json()
             seconds.append(time.perf_counter() - started)

@@ -79,8 +79,8 @@ def pytest_runtest_setup(item):
 
 
 REWARDS = """
-def low_share(completion):
-    return sum(ord(letter) < 128 for letter in completion) / 8
+def low_share(content):
+    return sum(ord(letter) < 128 for letter in content) / 8
 """
 
 

@@ -115,6 +115,7 @@ class LastReply:
     completion: str = ""  # all of it, with any special tokens but the one that ended it
     reasoning: str = ""
     content: str = ""  # without its thinking and its tool calls
+    prefill: str = ""  # the text that `content` goes on from, if the prompt began the reply
 
 
 @dataclass(slots=True)
@@ -164,12 +165,6 @@ class Episode:
         If that is true of every episode, the likely cause is a service that is down, and not the model.
         """
         return self.failure == "timeout" and self.spoiled
-
-    @property
-    def completion(self) -> str:
-        """The text of the assistant's last message."""
-        replies = (message["content"] for message in reversed(self.messages) if message["role"] == "assistant")
-        return next(replies, "")
 
     def drop(self, reason: EpisodeDrop, error: str) -> None:
         """Leave the episode out of its group, because of an error."""

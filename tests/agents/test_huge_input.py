@@ -147,19 +147,23 @@ def post(puppet, path, body):
     return asyncio.run(main())
 
 
-def request_of(messages, schema=None):
-    """One body that all three APIs can read."""
-    function = {"name": "f", "parameters": schema, "input_schema": schema}
-    tools = [{"type": "function", "function": function} | function] if schema else None
-    return json.dumps({"messages": messages, "input": messages, "tools": tools}).encode()
+def request_of(path, messages, schema=None):
+    """A body in the form of the API at `path`."""
+    function = {"name": "f", "parameters": schema}
+    tool = {
+        "chat/completions": {"type": "function", "function": function},
+        "responses": {"type": "function"} | function,
+    }.get(path, {"name": "f", "input_schema": schema})
+    body = {"input" if path == "responses" else "messages": messages, "tools": [tool] if schema else None}
+    return json.dumps(body).encode()
 
 
 REQUESTS = {
-    "text": lambda: request_of([user("x" * 4_500_000)]),
-    "less text": lambda: request_of([user("x" * 450_000)]),
-    "many messages": lambda: request_of([user("x")] * 130_000),
-    "a wide schema": lambda: request_of([user("Hi")], {"anyOf": [{}] * 700_000}),
-    "a long schema": lambda: request_of([user("Hi")], {"description": "x" * 2_000_000}),
+    "text": lambda path: request_of(path, [user("x" * 9_000_000)]),
+    "less text": lambda path: request_of(path, [user("x" * 900_000)]),
+    "many messages": lambda path: request_of(path, [user("x")] * 260_000),
+    "a wide schema": lambda path: request_of(path, [user("Hi")], {"anyOf": [{}] * 2_800_000}),
+    "a long schema": lambda path: request_of(path, [user("Hi")], {"description": "x" * 8_000_000}),
 }
 
 
@@ -167,7 +171,7 @@ REQUESTS = {
 @pytest.mark.parametrize("kind", REQUESTS)
 @pytest.mark.parametrize("path", ["chat/completions", "responses", "messages", "messages/count_tokens"])
 def test_a_huge_request_is_an_overflow_and_takes_little_more_memory_than_its_body(path, kind):
-    puppet, body = frugal(Puppet(["a"])), REQUESTS[kind]()
+    puppet, body = frugal(Puppet(["a"])), REQUESTS[kind](path)
     with peak_below(5 * len(body) + 2_000_000):
         status, answer = post(puppet, path, body)
     if path.endswith("count_tokens"):
@@ -217,6 +221,8 @@ def test_long_text_that_just_fits_is_never_refused(unit):
 
 def test_thinking_that_the_template_drops_and_images_do_not_count_against_a_request():
     turn = [user("Go."), assistant("<think>" + "x" * 1_000_000 + "</think>a")]
-    assert post(Puppet(["a"], "thinking"), "responses", request_of([*turn * 5, user("On.")]))[0] == 200
+    body = request_of("responses", [*turn * 5, user("On.")])
+    assert post(Puppet(["a"], "thinking"), "responses", body)[0] == 200
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * HUGE}}
-    assert "loaded for text" in post(Puppet(["a"]), "chat/completions", request_of([user([image])]))[1]
+    body = request_of("chat/completions", [user([image])])
+    assert "loaded for text" in post(Puppet(["a"]), "chat/completions", body)[1]

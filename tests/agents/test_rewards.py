@@ -6,11 +6,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from in_workers import said
 
 import skerry
 from skerry.agents.rewards import Rewards
 from skerry.config import AgentConfig
-from skerry.records import Episode, Task, Turn
+from skerry.records import Task
 
 TASK = Task(0, {"prompt": "Say it.", "answer": 27, "level": 3}, "Say it.", 27)
 
@@ -19,10 +20,7 @@ def scored(completions, task=TASK, local=False, **settings):
     async def main():
         rewards = Rewards(AgentConfig(**settings), local=local)
         opening = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
-        episodes = [
-            Episode([Turn([1], [2] * len(text), [], [], "stop")], [*opening, {"role": "assistant", "content": text}])
-            for text in completions
-        ]
+        episodes = [said(text, opening) for text in completions]
         try:
             await rewards.start()
             await asyncio.gather(*(rewards.score_episode(task, episode, 5) for episode in episodes))

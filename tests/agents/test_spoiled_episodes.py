@@ -15,7 +15,7 @@ import skerry
 from skerry.algorithms.penalties import penalise_length
 from skerry.config import AlgorithmConfig, RolloutConfig
 from skerry.errors import RunError
-from skerry.records import Episode, Feedback, Group, Task, Turn
+from skerry.records import Episode, Feedback, Group, LastReply, Task, Turn
 
 LONG = [user("x" * 500)]
 
@@ -27,7 +27,7 @@ def acting(*roles):
     async def agent(task, session):
         role = roles[next(counts[task.position]) % len(roles)]
         await answer(task, session)
-        session.episode.messages[-1]["content"] = str(role)
+        session.episode.reply = LastReply(str(role))
         if role == "overflow":
             await session.chat([user("1 " * 200)])
         if role == "hang":
@@ -188,7 +188,8 @@ def test_a_run_trains_overflows_as_failures_and_its_evaluation_does_not_flatter(
 
 async def post(session, path, messages):
     """As an SDK does, it raises with the server's message."""
-    body, headers = {"messages": messages, "input": messages}, {"x-api-key": session.api_key}
+    body = {"input" if path == "/responses" else "messages": messages}
+    headers = {"x-api-key": session.api_key}
     async with aiohttp.request("POST", session.base_url + path, json=body, headers=headers) as response:
         if not response.ok:
             raise ValueError(await response.text())

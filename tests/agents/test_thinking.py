@@ -33,16 +33,16 @@ def seen(reply, opened=False, special=False, tools=False, parsed=False):
         ("Perhaps 4", True, True),
         ("Perhaps 4</think>5", True, False),
         ("<think>Perhaps 4</think>5", False, False),
-        ("<think>Perhaps 4", False, False),
+        ("<think>Perhaps 4", False, True),
     ],
 )
-def test_a_reward_sees_the_thinking_tags_and_whether_the_prompts_was_closed(reply, opened, unfinished, special, tools):
+def test_a_reward_sees_the_thinking_tags_and_whether_it_was_closed(reply, opened, unfinished, special, tools):
     assert seen(reply, opened, special, tools) == [reply, unfinished]
 
 
 @pytest.mark.parametrize(
-    ("reply", "opened", "given"),
-    [("Perhaps 4", True, ["", True]), ("Perhaps 4</think>5", True, ["5", False]), ("<think>4", False, ["", False])],
+    ("reply", "opened", "unfinished"),
+    [("Perhaps 4", True, True), ("Perhaps 4</think>5", True, False), ("<think>4", False, True)],
 )
-def test_thinking_that_the_tokenizer_parses_out_is_no_part_of_the_completion(reply, opened, given):
-    assert seen(reply, opened, tools=True, parsed=True) == given
+def test_the_completion_is_whole_even_if_the_tokenizer_can_parse_thinking_out(reply, opened, unfinished):
+    assert seen(reply, opened, tools=True, parsed=True) == [reply, unfinished]

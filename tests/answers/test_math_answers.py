@@ -175,3 +175,10 @@ def test_a_huge_power_is_given_up_on_in_any_thread(monkeypatch, request):
         assert thread.submit(math, r"\boxed{9^{9^{9^9}}}", "4").result() == 0
         monkeypatch.undo()
         assert thread.submit(math, r"\boxed{\sqrt{16}}", "4").result() == 1
+
+
+@pytest.mark.parametrize(
+    ("gold", "reward"), [('["3", "4"]', 1), ("['3', '4']", 1), ('["3", "5"]', 0), ("[3, 4]", 0), (["3", "4"], 1)]
+)
+def test_a_list_of_answers_may_be_text_as_in_a_csv_file(gold, reward):
+    assert math("The answer is 4.", gold) == reward

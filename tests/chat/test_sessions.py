@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from puppet import Puppet, assistant, contents, user
 from reference import build_batch
-from templates import STYLES
+from templates import STYLES, TAGGED
 
 from skerry.agents.session import Session
 from skerry.records import Episode, Group, Task, Turn
@@ -120,8 +120,11 @@ def test_a_bad_call_or_a_huge_result_reaches_the_model_as_short_text(style, name
     assert (len(episode.turns), len(episode.samples()), episode.reward) == (2, 1, 0)
 
 
-def test_the_tokenizers_own_response_parsing_is_used_where_it_has_one():
+def test_the_tokenizers_own_response_parsing_is_used_for_calls_in_an_unknown_form():
     puppet = Puppet(['<plan>hm</plan>CALL add {"a": 4}!', "done"])
+    written = "{% for c in m.tool_calls or [] %}"
+    written += "CALL {{ c.function.name }} {{ c.function.arguments | tojson }}!{% endfor %}"
+    puppet.tokenizer.chat_template = puppet.tokenizer.chat_template.replace(TAGGED, written)
     call = {"open_pattern": r"CALL (?P<name>\w+) ", "close": "!", "repeats": True, "content": "json"}
     call["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     fields = {"reasoning_content": {"open": "<plan>", "close": "</plan>"}, "tool_calls": call, "content": {}}

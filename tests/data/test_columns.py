@@ -5,12 +5,12 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pytest
+from in_workers import said
 from pyarrow import parquet
 
 from skerry import UsageError
 from skerry.agents.rewards import Rewards
 from skerry.config import AgentConfig, loading
-from skerry.records import Episode
 from skerry.run.inputs import Inputs
 
 ROW = {"prompt": "2 + 2?", "answer": "4"}
@@ -24,7 +24,7 @@ def first_task(source, agent, **data):
 def reward_of(source, reward, **data):
     """For the reply "4", in a group whose seed is 5."""
     task = first_task(source, {"reward": reward}, **data)
-    episode = Episode(messages=[{"role": "assistant", "content": "4"}])
+    episode = said("4")
     rewards = Rewards(AgentConfig(reward=reward), local=True)
     asyncio.run(rewards.score_episode(task, episode, 5))
     asyncio.run(rewards.score_group(task, [episode]))

@@ -106,9 +106,76 @@ def test_sft_reads_the_same_chat_in_every_form(qwen3, project):
         {"messages": json.dumps(sharegpt)},
         {"prompt": prompt, "completion": reply},
         {"text": f"{prompt}{reply}<|im_end|>\n"},
+        {"prompt": "Go.", "completion": f"{reply}<|im_end|>\n"},
+        {"prompt": "Go.", "completion": f"{reply}<|eos|>"},
+        {
+            "messages": [
+                user("Go."),
+                assistant([{"type": "thinking", "thinking": "So."}, {"type": "text", "text": "Yes"}]),
+            ]
+        },
+        {"messages": "[{'content': 'Go.', 'role': 'user'}\n " + repr(assistant(reply)) + "]"},  # by Dataset.to_csv
     ]
     episodes = played(skerry.sft, project, rows, model=qwen3)
     assert [texts(qwen3, episode) for episode in episodes] == [[(prompt, f"{reply}<|im_end|>")]] * len(rows)
+
+
+NO_THOUGHT = "<think>\n\n</think>\n\n"
+ABOUT_TAGS = "Put it between <think> and </think> tags."
+
+
+@pytest.mark.parametrize(
+    ("row", "trained"),
+    [
+        ({"prompt": "How?", "completion": ABOUT_TAGS}, [NO_THOUGHT + ABOUT_TAGS]),
+        (
+            {"prompt": "How?", "completion": f"<think>So.</think>{ABOUT_TAGS}"},
+            [f"<think>\nSo.\n</think>\n\n{ABOUT_TAGS}"],
+        ),
+        ({"messages": [user("A"), assistant("No") | {"weight": 0}, user("B"), assistant("Yes")]}, [NO_THOUGHT + "Yes"]),
+        ({"prompt": [user("Add."), assistant("It is")], "completion": " 4."}, [" 4."]),
+        ({"prompt": [user("Add."), assistant("<think>\nSo")], "completion": " 4.</think>4"}, [" 4.\n</think>\n\n4"]),
+        (
+            {"messages": [user("Go."), assistant(None) | {"function_call": {"name": "shout", "arguments": "{}"}}]},
+            [f"{NO_THOUGHT}<tool_call>\n{CALL}\n</tool_call>"],
+        ),
+        ({"prompt": "Add.", "completion": "<think>It was cut o"}, []),
+    ],
+)
+def test_sft_trains_what_a_row_means(row, trained, qwen3, project):
+    rows = [{"prompt": "First.", "completion": "Yes"}, row]
+    episodes = played(skerry.sft, project, rows, model=qwen3)
+    (episode,) = [episode for episode in episodes if episode["messages"][:1] != [user("First.")]]
+    assert [reply for _, reply in texts(qwen3, episode)] == [f"{text}<|im_end|>" for text in trained]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "added", "reward"),
+    [
+        ("So: <answer>", "4</answer> I took 3 steps.", 1),
+        ("$\\boxed{", "4}$, in 3 steps.", 1),
+        ("The answer is", " 4. I took 3 steps.", 1),
+        ("The answer is", " 5. I took 4 steps.", 0),
+        ("The answer is 4.", " Good luck.", 0),
+    ],
+)
+def test_a_prefill_may_open_the_answer_but_not_give_it(prefill, added, reward, project, tmp_path):
+    model = fixed_replies.save(tmp_path / "model", "qwen3", [[prefill[-1], added, "<|im_end|>"]])
+    rows = [{"prompt": [user("Add."), assistant(prefill)], "answer": "4"}]
+    episodes = played(skerry.train, project, rows, model=model, agent={"reward": ["math", "exact"]})
+    assert [episode["messages"][-1]["content"] for episode in episodes] == [prefill + added] * 2
+    assert [episode["reward"] for episode in episodes] == [2 * reward] * 2
+
+
+def test_a_sharegpt_prompt_has_its_rows_system_prompt_and_an_empty_last_turn_changes_nothing(qwen3, project):
+    rows = [
+        {"prompt": [{"from": "human", "value": "Go."}], "system": "Be brief.", "answer": "4"},
+        {"prompt": [{"role": "system", "content": "Be brief."}, user("Go."), assistant("")], "answer": "4"},
+    ]
+    prompts = {texts(qwen3, episode)[0][0] for episode in played(skerry.train, project, rows, model=qwen3)}
+    assert prompts == {
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nGo.<|im_end|>\n<|im_start|>assistant\n"
+    }
 
 
 @pytest.mark.parametrize("command", [skerry.train, skerry.sft])
@@ -128,6 +195,8 @@ def test_a_row_brings_its_own_tools_and_variables(command, qwen3, project):
     [
         ({}, {"chat_template_kwargs": {"enable_think": False}}, "never reads 'enable_think'.*enable_thinking"),
         ({"chat_template_kwargs": {"effort": "low"}}, {}, "never reads 'effort'"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, {}, "without quotes"),
+        ({"prompt": "<|user|>\nGo.<|end|>\n<|assistant|>\n"}, {}, "another model's template"),
         ({"chat_template_kwargs": "off"}, {}, "must be a JSON object"),
         ({"prompt": [{"role": "narrator", "content": "Once."}, user("Go.")]}, {}, "leaves out .*'narrator'"),
     ],

@@ -67,7 +67,8 @@ def test_only_the_stop_ids_of_the_generation_config_are_used(project, tmp_path):
     run = train(project, steps=1, model=folder, output=str(tmp_path / "second"))
     assert turns(run) == plain
     assert {turn["finish"] for turn in plain} == {"stop", "length"}
-    assert json.loads((run / "model/generation_config.json").read_text()).items() >= opinions.items()
+    exported = opinions | {"eos_token_id": [*range(40), tiny.EOS]}  # the template's own ended replies too
+    assert json.loads((run / "model/generation_config.json").read_text()).items() >= exported.items()
 
 
 @pytest.mark.parametrize(

@@ -88,11 +88,12 @@ def test_each_reply_is_trained_once_in_the_context_that_a_session_would_give_it(
     tools, puppet = [{"type": "function", "function": {"name": "add"}}], Puppet([], style)
     renderer = Renderer(puppet.tokenizer)
     episode = Demonstrator(ChatFormat(renderer), None).episode(chat, len(chat), tools)
-    said = [STYLES[style].call % ("add", '{"a": 1}'), "Two" if style == "thinking" else "<think>so</think>Two", "Yes"]
+    thought = "<think>\nso\n</think>\n\n" if style == "thinking" else "<think>so</think>"
+    said = [STYLES[style].call % ("add", '{"a": 1}'), f"{thought}Two", "Yes"]
     assert [puppet.text(turn.ids) for turn in episode.turns] == [text + STYLES[style].end for text in said]
     for turn, index in zip(episode.turns, (1, 3, 5), strict=True):
         assert puppet.text(turn.context) == renderer.render(episode.messages[:index], tools)
-    assert len(episode.samples()) == 1
+    assert len(episode.samples()) == (2 if style == "thinking" else 1)  # that template drops it from the history
 
 
 def test_thinking_that_the_template_drops_from_history_is_trained_on_a_branch():
@@ -114,7 +115,7 @@ def test_a_template_that_writes_a_finished_chat_in_another_way_still_gives_only_
     tokenizer.add_tokens(["<think>", "</think>"])
     chat = [*CHAT[:3], CHAT[3] | {"reasoning": "so "}]
     turns = Demonstrator(ChatFormat(Renderer(tokenizer)), None).episode(chat, 4, ()).turns
-    assert [tokenizer.decode(turn.ids) for turn in turns] == ["Hello<|end|>", "<think>so Four<|end|>"]
+    assert [tokenizer.decode(turn.ids) for turn in turns] == ["Hello<|end|>", "<think>\nso\n</think>\n\nFour<|end|>"]
 
 
 def test_a_tool_call_that_the_template_would_leave_out_is_refused(sft):
@@ -203,7 +204,8 @@ def test_a_reply_to_an_image_is_trained(sft, model_of, tmp_path):
         ({"prompt": "a", "completion": None}, "not null"),
         ({"prompt": "a", "completion": " "}, "is empty"),
         ({"messages": "a"}, "must be a list of messages"),
-        ({"messages": [{"from": "human", "value": "a"}]}, 'no "role"'),
+        ({"messages": [{"speaker": "human", "text": "a"}]}, 'no "role"'),
+        ({"prompt": "a", "answer": ["b", "c"]}, "is a list of values"),
         ({"messages": CHAT[:1]}, "nothing would be trained"),
         ({"messages": CHAT[1:]}, "starts with the assistant"),
         ({"messages": CHAT, "tools": "add"}, "list of schemas"),

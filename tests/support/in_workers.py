@@ -6,9 +6,15 @@ import textwrap
 
 from skerry.agents.setup import AgentSetup
 from skerry.config import AgentConfig
-from skerry.records import Episode, Task, Turn
+from skerry.records import Episode, LastReply, Task, Turn
 
 TASK = Task(0, {"prompt": "Go."}, "Go.")
+
+
+def said(text, opening=()):
+    """An episode whose one reply is `text`, with a token for each character."""
+    turn = Turn([1], [2] * len(text), [], [], "stop")
+    return Episode([turn], [*opening, {"role": "assistant", "content": text}], reply=LastReply(text, content=text))
 
 
 def write(folder, files):
@@ -23,7 +29,7 @@ async def scoring(debug=False, **agent):
     setup = AgentSetup(AgentConfig(**{"timeout": 20} | agent), None, debug)
 
     async def score(completion=""):
-        episode = Episode([Turn([1], [2], [-1.0], [0], "stop")], [{"role": "assistant", "content": completion}])
+        episode = said(completion)
         await setup.rewards.score_episode(TASK, episode, 0)
         await setup.rewards.score_group(TASK, [episode])
         return episode

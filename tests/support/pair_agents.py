@@ -87,10 +87,10 @@ class TwoMoves:
 def ask_twice(task, session):
     """Once with no HTTP, and once through the gateway in a new conversation, which makes a branch."""
     leave_a_child()
-    content = [{"type": "text", "text": task["prompt"]}]
+    content = [{"type": "text", "text": f"Task {task['id']}"}]
     if "image" in task:
         content.append({"type": "image", "image": task["image"]})
-    session.chat([{"role": "user", "content": content}])
+    session.chat([{"role": "system", "content": task.get("system", "")}, {"role": "user", "content": content}])
     body = {"model": session.model, "messages": [{"role": "user", "content": "Sure?"}]}
     headers = {"Authorization": f"Bearer {session.api_key}", "Content-Type": "application/json"}
     request = urllib.request.Request(f"{session.base_url}/chat/completions", json.dumps(body).encode(), headers)

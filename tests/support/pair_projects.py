@@ -17,7 +17,7 @@ ISLAND_TASKS = 120  # a pool never runs out of tasks, so it gets enough to stay 
 HELD_OUT = [200, 201]
 VOCAB = 320
 TEMPLATE = (
-    "{{ bos_token }}{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"
+    "{{ bos_token }}{{ motto }}{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"
     "{% for m in messages %}<|start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}"
@@ -92,6 +92,9 @@ def _row(task_id, case, folder):
         "is_held_out": task_id in HELD_OUT,
         "has_odd_columns": "odd_columns" in case,
     }
+    if "messy_chats" in case:
+        chat = [{"from": "Human", "value": row["prompt"]}, {"from": "gpt", "value": "<think>So"}]
+        row |= {"prompt": json.dumps(chat), "system": "Be brief.", "chat_template_kwargs": '{"motto": "Go."}'}
     picture = Image.new("RGB", (16, 16), (task_id, 0, 0))
     if "odd_columns" in case:
         row |= odd_values(task_id) | {"thumbnail": picture}

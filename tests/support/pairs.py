@@ -43,6 +43,7 @@ FEATURES = [
     Feature("evaluation", {"eval": {"every": 2}}),
     Feature("images", shows=lambda run: all(episode["images"] for episode in run.episodes())),
     Feature("odd_columns"),
+    Feature("messy_chats", shows=lambda run: run.has_said("Be brief.")),
     Feature("plain_torch", {"kernels": "torch"}, lambda run: "fused" not in (run.folder / "run.log").read_text()),
     Feature("single_turn", kind="agent"),
     Feature("tools", {"agent": {"tools": [f"{AGENTS}:look"]}}, lambda run: run.has_said("A rock."), kind="agent"),
@@ -57,7 +58,7 @@ FEATURES = [
 
 # The cases of `make test`. Every seed's cases begin with them.
 QUICK = [
-    {"async", "critic", "dynamic_sampling", "mix", "evaluation", "odd_columns", "env", "sigkill"},
+    {"async", "critic", "dynamic_sampling", "mix", "evaluation", "odd_columns", "messy_chats", "env", "sigkill"},
     {"async", "images", "frozen_router", "islands", "tools", "closed_pipe"},
 ]
 

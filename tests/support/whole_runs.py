@@ -63,9 +63,9 @@ def column(run, name):
     return [row[name] for row in skerry.metrics(run) if name in row]
 
 
-async def low_share(completion):
+async def low_share(content):
     """The project's reward, for runs with debug = true, which start no worker."""
-    return sum(ord(letter) < 128 for letter in completion) / 8
+    return sum(ord(letter) < 128 for letter in content) / 8
 
 
 def wait_until(condition, seconds=120):

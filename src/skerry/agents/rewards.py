@@ -10,6 +10,7 @@ from typing import Any
 from skerry.agents.failures import mark_timeout, score_failures
 from skerry.agents.reward_parts import AS_CHATS, RewardPart, RewardParts, failed
 from skerry.agents.scores import Score, record
+from skerry.answers.final import open_marker
 from skerry.config import AgentConfig
 from skerry.records import Episode, Message, Task
 from skerry.workers.rpc import RpcClient, WorkerDied, WorkerError
@@ -64,10 +65,12 @@ class Rewards:
             "unfinished_thinking": episode.unfinished_thinking,
             "seed": seed,
         }
+        # A built-in reward needs no more than the text, and is then right in every chat format. Of a prefill it gets
+        # only the marker, so that an answer which the prompt holds is never paid.
+        text = open_marker(episode.reply.prefill) + episode.reply.content
         for part in self._parts.values():
             if not part.per_group and _is_open(episode):
-                # A built-in reward needs no more than the text, and is then right in every chat format.
-                own = {"completion": episode.reply.content} if part.is_built_in else {}
+                own = {"completion": text} if part.is_built_in else {}
                 scores = await self._call(part, arguments | own, 1)
                 self._record(part, episode, scores[0] if scores else None)
 

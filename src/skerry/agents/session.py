@@ -169,7 +169,7 @@ class Session:
         conversation = [*messages, parsed.as_message()]
         if messages[-1]["role"] == "assistant":  # the model went on with it
             conversation[-2:] = [continued(messages[-1], conversation[-1])]
-        return Reply(conversation, sampled, LastReply(sampled.completion, parsed.reasoning, parsed.content))
+        return Reply(conversation, sampled, self._for_rewards(sampled.completion, parsed, prompt))
 
     async def sample_or_empty(
         self,
@@ -204,7 +204,7 @@ class Session:
         parsed = self.sampler.format.parse(completion, prompt)
         messages = [*before.messages[:-1], parsed.as_message()]
         whole = dataclasses.replace(sampled, prompt=prompt, written=written + inserted + sampled.written)
-        return Reply(messages, whole, LastReply(completion, parsed.reasoning, parsed.content))
+        return Reply(messages, whole, self._for_rewards(completion, parsed, prompt))
 
     def commit(self, reply: Reply) -> None:
         """Make a reply the episode's next turn."""
@@ -331,6 +331,9 @@ class Session:
         if image_token is not None and images.locate(image_token).place > 0:
             raise ImageCut(len(context), limit)
         raise ContextOverflow(len(context), limit)
+
+    def _for_rewards(self, completion: str, parsed: ParsedReply, prompt: str) -> LastReply:
+        return LastReply(completion, parsed.reasoning, parsed.content, self.sampler.format.prefill(prompt))
 
     def _read(self, turn: Turn, prompt: str, tools: Tools, stop: Sequence[str]) -> SampledReply:
         """A turn as text and as a message. Its tool calls get ids, which are the same each time that it is played."""

@@ -92,6 +92,15 @@ def final_answer(reply: str) -> Answer | None:
     return Answer(closing, is_marked=False) if closing else None
 
 
+def open_marker(prefill: str) -> str:
+    """The end of a prefilled reply, if that is a marker whose answer is still to come, such as "<answer>"."""
+    ending = prefill[-MAX_LINE:]
+    markers = list(MARKER.finditer(ending))
+    if not markers or re.search(r"\w", ending[markers[-1].end() :]):
+        return ""
+    return ending[markers[-1].start() :]
+
+
 def _marked_answers(text: str) -> Iterator[_Marked]:
     """In order. Markers inside a box or a tag are part of its answer."""
     closing_braces = _closing_braces(text)

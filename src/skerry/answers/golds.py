@@ -1,5 +1,7 @@
 """The gold answers that the built-in rewards can compare a reply with."""
 
+import ast
+import contextlib
 import datetime
 import re
 import uuid
@@ -10,6 +12,8 @@ from typing import Any
 Gold = str | bool | Decimal
 # How pandas and spreadsheets write a number that is missing.
 NO_NUMBER = re.compile(r"nan|<NA>|#?n/a|#(?:DIV/0|VALUE|REF|NUM|NULL)!|#NAME\?", re.IGNORECASE)
+# A list of answers, as a CSV file holds it. Without the quotes it would be an interval.
+QUOTED_LIST = re.compile(r"""\s*\[(?:\s*(?:"[^"]*"|'[^']*')\s*(?:,|(?=\])))+\]\s*""")
 
 
 class UnusableGold(ValueError):
@@ -29,6 +33,9 @@ def options(answer: Any) -> list[Gold]:
 
 def math_options(answer: Any) -> list[Gold]:
     """As `options`, where text that stands for a missing number is no answer either. In a CSV file, NaN is text."""
+    if isinstance(answer, str) and QUOTED_LIST.fullmatch(answer):
+        with contextlib.suppress(ValueError, SyntaxError):
+            answer = ast.literal_eval(answer.strip())
     found = options(answer)
     if missing := next((gold for gold in found if isinstance(gold, str) and NO_NUMBER.fullmatch(gold)), None):
         raise UnusableGold(f"holds {missing}")

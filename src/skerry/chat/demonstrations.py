@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from skerry.chat.format import ChatFormat
+from skerry.chat.history import continued, thinking_and_text
 from skerry.chat.messages import normalise
 from skerry.chat.rendering import CHEAP_CHARACTERS, NO_VARIABLES, Tools, Variables
 from skerry.chat.sizes import USUAL_TOKEN_CHARACTERS, HugePrompt, count_characters, is_large, to_store
@@ -109,12 +110,43 @@ class Demonstrator:
 
     def _replies_of(self, messages: list[Message], first: int, tools: Tools, variables: Variables) -> Replies:
         """The prompt and the text of each assistant's message, from number `first` on."""
+        messages = list(map(self._without_end_token, messages))
         chat = self._format.with_calls_apart(messages)
         first = len(self._format.with_calls_apart(messages[:first]))
+
+        prefilled_prompts: dict[int, str] = {}
+        if first > 1 and chat[first - 1]["role"] == chat[first]["role"] == "assistant":  # the reply is begun already
+            prefilled_prompts[first - 1] = self._format.prompt(chat[:first], tools, variables)
+            chat[first - 1 : first + 1] = [continued(chat[first - 1], chat[first])]
+            first -= 1
+
         for index in range(first, len(chat)):
-            if chat[index]["role"] == "assistant":
-                prompt = self._format.open_turn(chat[:index], tools, variables)
-                yield prompt, self._format.write_reply(chat[: index + 1], prompt, tools, variables)
+            if chat[index]["role"] == "assistant" and chat[index].get("weight") != 0:
+                yield self._reply(chat[: index + 1], prefilled_prompts.get(index), tools, variables)
+
+    def _reply(
+        self, chat: list[Message], prefilled_prompt: str | None, tools: Tools, variables: Variables
+    ) -> tuple[str, str]:
+        """The prompt and the text of the chat's last message."""
+        if thinking_and_text(chat[-1], self._format.traits.layout).is_unfinished:
+            raise BadMessages(f"A reply's thinking never ends, so it was cut off: {chat[-1]['content']!r:.60}.")
+        prompt = self._format.open_turn(chat[:-1], tools, variables)
+        reply = self._format.write_reply(chat, prompt, tools, variables)
+        if prefilled_prompt is None:
+            return prompt, reply
+        if not (prompt + reply).startswith(prefilled_prompt):
+            raise BadMessages("The chat template rewrites the reply that the prompt begins. Give it as one message.")
+        return prefilled_prompt, (prompt + reply).removeprefix(prefilled_prompt)
+
+    def _without_end_token(self, message: Message) -> Message:
+        """A reply without the token that ends it, which people add for trainers that do not."""
+        content = message["content"]
+        if message["role"] != "assistant" or not isinstance(content, str):
+            return message
+        for token in [self._renderer.tokenizer.eos_token, *self._format.traits.closers.tokens]:
+            if token and content.rstrip().endswith(token):
+                content = content.rstrip().removesuffix(token)
+        return message | {"content": content}
 
     def _replies_in_text(self, messages: list[Message]) -> Replies:
         """The same, for a message whose text is a chat that the template has written already."""

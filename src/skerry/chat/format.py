@@ -1,6 +1,7 @@
 """One model's chat format: it writes prompts and replies as the model knows them, and reads what the model wrote."""
 
 import functools
+import re
 from dataclasses import dataclass, field
 
 from skerry.chat import thinking
@@ -17,6 +18,9 @@ from skerry.records import Message
 from skerry.tokens.deltas import common_length
 
 ODD_TEXT = "\U000f5e77"  # a private-use character, with which no reply begins
+# How a templated chat begins in most families, and how it opens an assistant's turn.
+CHAT_START = re.compile(r"\s*<[|\uff5c][\w\u2581]+[|\uff5c]>")
+ASSISTANT_HEADER = re.compile(r"[|\uff5c]>?assistant[<|\uff5c\n]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class ChatFormat:
         split = thinking_and_text(last, self.traits.layout)
         if "tool_calls" in last or not isinstance(split.text, str):
             raise BadMessages("The chat ends with an assistant's message that has more than text, so it cannot go on.")
+        if not (last["content"] or split.reasoning):  # the template would take it for a reply without thinking
+            return prompt
         if split.is_unfinished or (
             split.reasoning and not split.text and thinking.THINK.closing not in last["content"]
         ):
@@ -111,6 +117,7 @@ class ChatFormat:
             return self.renderer.render(messages)
         if any(message["role"] == "user" and self.is_templated(message["content"]) for message in messages[:2]):
             return self._continue_templated(messages, tools, is_open, variables)
+        _refuse_other_templates(messages)
 
         adapted = self._history.adapt(messages)
         text = self.renderer.render(adapted, tools, is_open, variables)
@@ -217,6 +224,10 @@ class ChatFormat:
             return ParsedReply(text, reasoning, content, malformed=str(error))
         return ParsedReply(text, reasoning or clean(found.reasoning), clean(found.text), found.calls)
 
+    def prefill(self, prompt: str) -> str:
+        """The text, apart from thinking, that the prompt already holds of the model's reply."""
+        return self.renderer.without_special(self.traits.layout.split(self._begun(prompt)).text)
+
     def _begun(self, prompt: str) -> str:
         """What the prompt already holds of the model's turn."""
         header = self.traits.turn_header
@@ -259,3 +270,12 @@ class ChatFormat:
         start = self._chat_start.rstrip()
         tokens = self.renderer.added_tokens_in(start)
         return tuple(token for token in tokens if not self.renderer.without_special(token) or start.endswith(token))
+
+
+def _refuse_other_templates(messages: list[Message]) -> None:
+    """Raise `BadMessages` if the question is a chat in another model's template, which would be wrapped in this one."""
+    text = next((message["content"] for message in messages[:2] if message["role"] == "user"), None)
+    if isinstance(text, str) and CHAT_START.match(text) and ASSISTANT_HEADER.search(text):
+        raise BadMessages(
+            f"The prompt is a chat in another model's template: {text!r:.60}. Give it as plain text or as messages."
+        )

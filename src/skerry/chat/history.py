@@ -22,8 +22,8 @@ def thinking_and_text(message: Message, layout: thinking.Layout) -> thinking.Spl
 
     if isinstance(content, str):
         for candidate in (thinking.THINK, layout):
-            if candidate.sign in content or content.lstrip().startswith(candidate.opening):
-                return candidate.split(content)
+            if split := candidate.split_message(content):
+                return split
     return thinking.Split("", content)
 
 
@@ -82,7 +82,7 @@ class History:
                 continue
             first, *others = message["tool_calls"]
             waiting = [message | {"tool_calls": [first]}]
-            waiting += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in others]
+            waiting += [without_thinking(message, "") | {"tool_calls": [call]} for call in others]
         return apart + waiting
 
     def check_all_shown(self, messages: list[Message], tools: Tools, is_open: bool, variables: Variables) -> None:
@@ -153,7 +153,8 @@ class History:
         has_calls = "tool_calls" in message
 
         if split.text == message["content"] and not split.reasoning:
-            pass
+            if traits.thinking_key and thinking.THINK.closing in split.text:  # or the template would split it there
+                message = message | {traits.thinking_key: ""}
         elif traits.thinking_key is None:
             message = without_thinking(message, self._inline(message["content"], split))
         elif has_calls and split.text and traits.refuses_thinking_with_text_and_calls:
@@ -197,7 +198,7 @@ def _shapes(messages: list[Message]) -> Iterator[object]:
 
 
 def _mark(number: int) -> str:
-    return f"probe_{number}_mark"
+    return f"_71809_{number}_"
 
 
 def _marked(message: Message, number: int) -> Message:

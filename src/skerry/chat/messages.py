@@ -120,6 +120,10 @@ def _is_empty_image(part: Part) -> bool:
     return part.get("type") == "image" and not any(part.get(key) for key in ("image", "url", "path"))
 
 
+def _is_thinking(part: Part) -> bool:
+    return part.get("type") == "thinking" and isinstance(part.get("thinking"), str)
+
+
 def _as_part(item: object) -> Part:
     if isinstance(item, Mapping):
         return dict(item)
@@ -137,7 +141,10 @@ def _normalise_message(given: object, contents: dict[str, bytes], read_files: bo
     message["role"] = role_of(message["role"])
 
     if not isinstance(message.get("content"), str):
-        parts = [_normalise_part(part, contents, read_files) for part in as_parts(message.get("content"))]
+        parts = as_parts(message.get("content"))
+        if thoughts := [part["thinking"] for part in parts if _is_thinking(part)]:
+            message[THINKING_KEYS[0]] = "\n\n".join(thoughts)
+        parts = [_normalise_part(part, contents, read_files) for part in parts if not _is_thinking(part)]
         has_image = any(part["type"] == "image" for part in parts)
         message["content"] = parts if has_image else "\n".join(part["text"] for part in parts)
 

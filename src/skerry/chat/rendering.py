@@ -96,10 +96,15 @@ class Renderer:
 
     def check_variables(self, variables: Variables) -> None:
         """Raise `BadMessages` for a variable that could change nothing."""
-        for name in variables:
+        for name, value in variables.items():
             if not self.reads(name):
                 hint = suggestion(str(name), self._template_names)
                 raise BadMessages(f"chat_template_kwargs: the chat template never reads {name!r:.80}.{hint}")
+            if isinstance(value, str) and value.casefold() == "false":
+                raise BadMessages(
+                    f"chat_template_kwargs: {name} is the text {value!r}, which a template takes for true. "
+                    "Write false without quotes."
+                )
 
     def render(
         self,

@@ -4,12 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from skerry.chat.messages import role_of
+from skerry.chat.messages import is_chat, role_of, with_system
 from skerry.errors import BadMessages
 from skerry.records import Message
 
 Row = Mapping[str, Any]
 
+SHAREGPT_COLUMN = "conversations"
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
@@ -18,6 +19,15 @@ def as_chat(value: Any) -> Any:
     if not isinstance(value, list):
         return value
     return [_as_message(item) if isinstance(item, dict) else item for item in value]
+
+
+def chat_in(row: Row, column: str) -> Any:
+    """A column's value, as for `as_chat`. A ShareGPT chat also gets the system prompt that its row keeps apart."""
+    value = row.get(column)
+    chat = as_chat(value)
+    is_sharegpt = is_chat(chat) and (column == SHAREGPT_COLUMN or not is_chat(value))
+    system = row.get("system")
+    return with_system(chat, system) if is_sharegpt and system and isinstance(system, str) else chat
 
 
 def tools_of(row: Row) -> list[dict[str, Any]]:
@@ -46,6 +56,9 @@ def _as_message(given: dict[str, Any]) -> Message:
         return given
     if role.casefold() == "function_call" and (calls := _sharegpt_calls(message.get("content"))):
         return {"role": "assistant", "content": "", "tool_calls": calls}
+    if isinstance(message.get("function_call"), dict) and not message.get("tool_calls"):  # OpenAI's older form
+        message = dict(message)
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     return message if role_of(role) == role else message | {"role": role_of(role)}
 
 

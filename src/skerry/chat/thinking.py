@@ -29,6 +29,9 @@ class Layout(Protocol):
     def split(self, written: str, call_opening: re.Pattern[str] | None = None) -> Split:
         """Divide a reply. Thinking tags that come after a `call_opening` are only text in the call."""
 
+    def split_message(self, content: str) -> Split | None:
+        """Divide a message that someone wrote. None if it does not begin with thinking."""
+
     def still_open(self, begun: str) -> str:
         """What to put before the rest of a turn that has `begun`, so that the rest can be split on its own."""
 
@@ -64,6 +67,16 @@ class Tags:
 
         text = "".join(texts) + written[at:]
         return Split(_joined(thoughts), text.lstrip() if thoughts else text)
+
+    def split_message(self, content: str) -> Split | None:
+        """Tags that come later are only text, as in an answer that explains them."""
+        thought, closing, text = content.partition(self.closing)
+        before, opening, _ = thought.partition(self.opening)
+        begins_with_thinking = not before.strip() if opening else bool(closing)
+        if not begins_with_thinking:
+            return None
+        reasoning = thought.lstrip().removeprefix(self.opening).strip()
+        return Split(reasoning, text.lstrip(), is_unfinished=not closing)
 
     def still_open(self, begun: str) -> str:
         return self.opening if begun.rfind(self.opening) > begun.rfind(self.closing) else ""
@@ -111,6 +124,10 @@ class Channels:
                 texts.append(body)
         text = "\n\n".join(filter(None, texts))
         return Split(_joined(thoughts), "" if is_thinking else text, "".join(calls), is_thinking)
+
+    def split_message(self, content: str) -> Split | None:
+        has_channels = self.sign in content or content.lstrip().startswith(self.opening)
+        return self.split(content) if has_channels else None
 
     def still_open(self, begun: str) -> str:
         header, _ = self._divide(re.split(self.body_end, begun)[-1])

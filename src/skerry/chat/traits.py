@@ -9,11 +9,11 @@ from skerry.chat.rendering import NO_VARIABLES, Renderer, Tools, Variables
 from skerry.errors import BadMessages
 from skerry.records import Message
 
-# Texts that no template has of its own, to see where a template puts them.
-QUESTION = "probe_question"
-THOUGHT = "probe_thought"
-ANSWER = "probe_answer"
-FOLLOW_UP = "probe_follow_up"
+# Texts that no template has of its own, to see where a template puts them. They survive a change of letter case.
+QUESTION = "_90817_01_"
+THOUGHT = "_90817_02_"
+ANSWER = "_90817_03_"
+FOLLOW_UP = "_90817_04_"
 TOOL_NAME = "probe_tool"
 
 ASKS: Message = {"role": "user", "content": QUESTION}

@@ -18,6 +18,8 @@ OTHER_PLACES = {
 # How a list of messages or of tool schemas begins, when a table holds it as text.
 RECORDS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|type|function|name)["']\s*:""", re.IGNORECASE)
 PYTHON_LITERAL = re.compile(r"[\s\[{]*'")
+# A quoted string, or the gap between two records of a NumPy array, which `datasets` writes to CSV with no comma.
+ARRAY_GAP = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|(?P<gap>\}\s+(?=\{))""")
 ABSENT = object()
 
 
@@ -92,6 +94,12 @@ def _look_up(row: Row, place: str) -> object:
 def _parse(text: str, column: str) -> object:
     """The value of JSON, or of what pandas writes for a list or a dict."""
     try:
-        return ast.literal_eval(text.strip()) if PYTHON_LITERAL.match(text) else from_json(text)
+        if PYTHON_LITERAL.match(text):
+            return ast.literal_eval(ARRAY_GAP.sub(_with_comma, text.strip()))
+        return from_json(text)
     except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
         raise Unreadable(f'column "{column}" begins as JSON, but is not valid ({error}).') from None
+
+
+def _with_comma(match: re.Match[str]) -> str:
+    return "}, " if match["gap"] else match[0]

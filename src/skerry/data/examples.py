@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from skerry.chat.messages import with_system
-from skerry.chat.rows import as_chat, tools_of
+from skerry.chat.rows import SHAREGPT_COLUMN, as_chat, chat_in, tools_of
 from skerry.config import Config, Source
 from skerry.data.rows import Row, Rows
 from skerry.data.tasks import TaskSet, missing_column, prompt_problem
 from skerry.errors import UsageError
 from skerry.records import Message, Prompt
 
-# These are read in a row that has neither the chat nor the prompt that the settings name.
-SHAREGPT_COLUMN = "conversations"
+# This and ShareGPT's column are read in a row that has neither the chat nor the prompt that the settings name.
 TEXT_COLUMN = "text"
 
 
@@ -47,10 +45,7 @@ class ExampleSet(TaskSet):
     def _prompt(self, row: Row) -> list[Message]:
         if self._is_text(row):
             return _as_chat(row[TEXT_COLUMN], "user")
-        column = self._chat_column(row)
-        whole = as_chat(row.get(column))
-        if column == SHAREGPT_COLUMN and isinstance(row.get("system"), str):
-            whole = with_system(whole, row["system"] or None)
+        whole = chat_in(row, self._chat_column(row))
         return whole or _as_chat(super()._prompt(row), "user") + _as_chat(row[self._completion(row)], "assistant")
 
     def _question(self, row: Row, prompt: Prompt) -> Any:
@@ -74,9 +69,10 @@ class ExampleSet(TaskSet):
         return SHAREGPT_COLUMN if is_sharegpt else self._sft.messages
 
     def _is_text(self, row: Row) -> bool:
-        """Whether the row is a chat that a template has made one text of."""
+        """Whether the row is a chat that a template has made one text of. That begins with a token, such as <s>."""
+        text = row.get(TEXT_COLUMN)
         has_a_chat = self._has_usual_columns(row) or row.get(SHAREGPT_COLUMN)
-        return isinstance(row.get(TEXT_COLUMN), str) and not has_a_chat
+        return isinstance(text, str) and text.lstrip().startswith(("<", "[")) and not has_a_chat
 
     def _completion(self, row: Row) -> str:
         """The name of the column with the completion."""
@@ -93,13 +89,18 @@ class ExampleSet(TaskSet):
                 return f'column "{column}" must be a list of messages, not {type(value).__name__}.'
         elif prompt not in row and not self._template:
             found = ", ".join(row)
-            return f'no chat in "{column}" and no column "{prompt}" (found: {found}). Set sft.messages or data.prompt.'
+            return (
+                f'no chat in "{column}" and no column "{prompt}" (found: {found}). '
+                "Set sft.messages or data.prompt, or join several columns with data.template."
+            )
         elif problem := super()._problem(row):
             return problem
         elif (column := self._completion(row)) not in row:
             return missing_column(row, self._sft.completion or "completion", "sft.completion", taken=prompt)
         else:
             value = str(row[column]) if isinstance(row[column], int | float) else row[column]
+        if isinstance(value, list) and any(isinstance(item, str | int | float) for item in value):
+            return f'column "{column}" is a list of values. Give one reply, or a list of messages.'
         if problem := prompt_problem(as_chat(value)):
             return f'column "{column}" {problem}.'
         chat = self._prompt(row)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from skerry.chat.rows import as_chat, variables_of
+from skerry.chat.rows import as_chat, chat_in, variables_of
 from skerry.config import DataConfig, Source
 from skerry.data import holdout, sources
 from skerry.data.columns import Columns, Unreadable
@@ -158,7 +158,7 @@ class TaskSet:
             raise UsageError(f"{self._rows.where(index)}: {error}") from None
 
     def _prompt(self, row: Row) -> Prompt:
-        return self._template.fill(row) if self._template else as_chat(row.get(self._config.prompt)) or ""
+        return self._template.fill(row) if self._template else chat_in(row, self._config.prompt) or ""
 
     def _is_chat(self, row: Row) -> bool:
         return isinstance(row.get(self._config.prompt), list)

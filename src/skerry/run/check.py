@@ -78,7 +78,7 @@ class Check:
             verdict = episode.drop_reason or ("no reward" if episode.reward is None else f"reward {episode.reward:.3g}")
             facts = f"{verdict:<13} {episode.action_tokens:>4} tokens{', cut off' if episode.truncated else '':<10}"
             room = max(40, shutil.get_terminal_size().columns - len(facts) - 2)
-            self._say(facts + _shortened(repr(episode.completion), room))
+            self._say(facts + _shortened(repr(episode.reply.completion), room))
         if len(group.usable) > 1 and len({episode.reward for episode in group.usable} - {None}) == 1:
             self._say("All got the same reward. If most groups do, nothing will be learnt.", "yellow")
         if 2 * sum(episode.truncated for episode in group.episodes) > len(group.episodes):

@@ -15,6 +15,7 @@ from skerry.engines.embedded.engine import EmbeddedEngine
 from skerry.engines.embedded.scheduler import EngineInfo
 from skerry.engines.protocol import Request, Sampling
 from skerry.kernels.report import KernelReport
+from skerry.training.chat_files import ChatFiles
 from skerry.training.client import TrainerClient
 from skerry.workers.rpc import ProcessClient, ThreadClient
 
@@ -132,7 +133,7 @@ def test_a_load_into_a_frozen_engine_can_be_cancelled_and_the_trainer_saves(mode
             await asyncio.wait([load])
 
             assert load.cancelled()
-            await trainer.save_policy(tmp_path)
+            await trainer.export(tmp_path, ChatFiles(model_of("llama"), {}), "fp32")
 
     run(main())
     assert (tmp_path / "model.safetensors").exists()
