@@ -257,3 +257,15 @@ def test_a_loop_is_compiled_once_a_machine_and_runs_where_nothing_can_be_kept(tm
     assert "data loaded" in second
     assert "data saved" not in second
     assert first.split()[-1] == second.split()[-1] == nowhere.strip() == "5.0"
+
+
+def test_a_loop_gives_the_same_bits_just_after_compiling_as_from_the_cache(tmp_path):
+    """Otherwise the first run on a machine would not resume to the same weights."""
+    program = (
+        "import numpy as np, skerry.kernels.decode_loops as d, torch; torch.manual_seed(0); x = torch.randn(40, 256); "
+        "print(d.linears(x, [(x.numpy(), None)])[0].tolist()); x = x.view(40, 4, 64); "
+        "print(d.attend(x[:1], x, x, 0.01, np.arange(40), np.array([0, 40]), None).tolist())"
+    )
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, second = (subprocess.check_output([sys.executable, "-c", program], env=env) for _ in range(2))
+    assert first == second

@@ -90,8 +90,8 @@ def ask_twice(task, session):
     content = [{"type": "text", "text": f"Task {task['id']}"}]
     if "image" in task:
         content.append({"type": "image", "image": task["image"]})
-    session.chat([{"role": "system", "content": task.get("system", "")}, {"role": "user", "content": content}])
-    body = {"model": session.model, "messages": [{"role": "user", "content": "Sure?"}]}
+    session.chat([{"role": "user", "content": content}])
+    body = {"model": session.model, "messages": [{"role": "user", "content": task.get("system", "") + "Sure?"}]}
     headers = {"Authorization": f"Bearer {session.api_key}", "Content-Type": "application/json"}
     request = urllib.request.Request(f"{session.base_url}/chat/completions", json.dumps(body).encode(), headers)
     urllib.request.urlopen(request).close()

@@ -93,7 +93,7 @@ def _row(task_id, case, folder):
         "has_odd_columns": "odd_columns" in case,
     }
     if "messy_chats" in case:
-        chat = [{"from": "Human", "value": row["prompt"]}, {"from": "gpt", "value": "<think>So"}]
+        chat = [{"from": "Human", "value": row["prompt"]}, {"from": "gpt", "value": "So"}]
         row |= {"prompt": json.dumps(chat), "system": "Be brief.", "chat_template_kwargs": '{"motto": "Go."}'}
     picture = Image.new("RGB", (16, 16), (task_id, 0, 0))
     if "odd_columns" in case:

@@ -34,7 +34,8 @@ TILE_COLUMNS = 16
 
 # Decorators for the functions that a kernel calls
 inlined = numba.njit(inline="always")
-helper = numba.njit(fastmath={"reassoc", "contract"}, **OPTIONS)
+# Not inlined, it would round in one way just after compiling, and in another when it is loaded from the cache.
+helper = numba.njit(fastmath={"reassoc", "contract"}, forceinline=True, **OPTIONS)
 
 
 def kernel(body: Callable[..., None]) -> Callable[..., None]:
@@ -151,7 +152,7 @@ def multiply_tile(_: Any, total: Any, left: Any, right: Any, row: Any, column: A
     return types.void(total, left, right, types.int64, types.int64, types.boolean), emit
 
 
-@numba.njit(fastmath={"contract"}, **OPTIONS)
+@numba.njit(fastmath={"contract"}, forceinline=True, **OPTIONS)
 def exp(x: Any) -> Any:
     """e^x in fp32, in a form that can be vectorised. It stays between e^-87 and e^88, and keeps a NaN."""
     f = np.float32
