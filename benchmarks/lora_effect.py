@@ -18,7 +18,7 @@ from torch import Tensor
 
 from skerry.algorithms.algorithm import Algorithm
 from skerry.attention.prefix_tree import PrefixTree
-from skerry.attention.tree import TreeAttention
+from skerry.attention.shared_prefix import SharedPrefixAttention
 from skerry.config import Config, LoraConfig
 from skerry.engines.embedded.prefix_caching_runner import PrefixCachingRunner
 from skerry.engines.embedded.sampling import sample
@@ -60,7 +60,8 @@ def decode(runner: PrefixCachingRunner, prompts: list[list[int]], seed: int) -> 
 
 def trainer_logits(policy: Policy, ids: Tensor) -> Tensor:
     tree = PrefixTree(list(ids.numpy()))
-    inputs = policy.inputs(tree.tokens(), tree.positions(), TreeAttention(tree, policy.kernels), {})
+    attention = SharedPrefixAttention(tree, policy.kernels, policy.device)
+    inputs = policy.inputs(tree.tokens(), tree.positions(), attention, {})
     return policy.logits(inputs, slice(None))[0].view(*ids.shape, -1)[:, -REPLY_TOKENS:].cpu()
 
 

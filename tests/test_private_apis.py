@@ -115,13 +115,12 @@ def test_a_packed_linear_layer_is_a_linear_layer():
     assert private_apis.has_packed_linear(torch.float32)
     assert isinstance(private_apis.has_packed_linear(torch.bfloat16), bool)
     torch.manual_seed(0)
-    x, weight, bias, addend = torch.randn(3, 8), torch.randn(5, 8), torch.randn(5), torch.randn(3, 5)
+    x, weight, bias = torch.randn(3, 8), torch.randn(5, 8), torch.randn(5)
     expected = nn.functional.linear(x, weight, bias)
 
     packed = private_apis.pack_linear_weight(weight)
 
     torch.testing.assert_close(private_apis.packed_linear(x, packed, bias), expected)
-    torch.testing.assert_close(private_apis.packed_linear_add(x, packed, bias, addend), expected + addend)
 
 
 def test_operators_that_torch_lacks_are_reported_as_missing(monkeypatch):

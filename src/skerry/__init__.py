@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from skerry import rewards
     from skerry.agents.own_loop import AgentSession
-    from skerry.api import check, evaluate, sft, syncer, train
+    from skerry.api import check, evaluate, plan, sft, syncer, train
     from skerry.config import Config
     from skerry.errors import ContextOverflow, RunError, SkerryError, UsageError
     from skerry.records import Feedback
@@ -26,6 +26,7 @@ __all__ = [
     "episodes",
     "evaluate",
     "metrics",
+    "plan",
     "rewards",
     "sft",
     "syncer",
@@ -34,7 +35,7 @@ __all__ = [
 
 _HOMES = {
     "agents.own_loop": ("AgentSession",),
-    "api": ("check", "evaluate", "sft", "syncer", "train"),
+    "api": ("check", "evaluate", "plan", "sft", "syncer", "train"),
     "config": ("Config",),
     "errors": ("ContextOverflow", "RunError", "SkerryError", "UsageError"),
     "records": ("Feedback",),

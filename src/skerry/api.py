@@ -4,6 +4,7 @@ Modules that need torch are imported only after the settings and the data have b
 reported at once.
 """
 
+import math
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -29,6 +30,7 @@ from skerry.workers.device_thread import DeviceThread
 from skerry.workers.stop_signal import StopSignal
 
 if TYPE_CHECKING:
+    from skerry.run.memory_plan import MemoryPlan
     from skerry.run.model_files import ModelFiles
     from skerry.run.rollout_runner import RolloutRunner
 
@@ -125,6 +127,24 @@ def check(config: Settings) -> None:
     _with_rollout_runner(config, inputs, report)
 
 
+def plan(
+    config: Settings, gpu_memory: float | None = None, gpus: int | None = None, tokens: int | None = None
+) -> "MemoryPlan":
+    """Whether the job fits on `gpus` GPUs of `gpu_memory` GiB, or else on this machine, and what would make it fit.
+
+    `tokens` is the length of the longest sequence. It reads the model's config alone, and needs no GPU.
+    """
+    for name, value in {"--gpu-memory": gpu_memory, "--gpus": gpus, "--tokens": tokens}.items():
+        if value is not None and not 0 < value < math.inf:
+            raise UsageError(f"{name} must be above 0.")
+    config = _load(config).for_training(supervised=False)
+    check_model_folder(config.model)
+    with garbage_collection.importing():
+        from skerry.run.memory_plan import Planner
+
+    return Planner(config, gpu_memory, gpus, tokens).plan()
+
+
 def _load(settings: Settings) -> Config:
     config = loading.load(settings)
     refuse_placeholders(config)
@@ -144,14 +164,14 @@ def _follow(config: Config) -> Path:
 
 def _run(config: Config, inputs: Inputs | SftData | Recording, is_format_1: bool) -> Path:
     if isinstance(inputs, Recording):
-        plan = None
+        tasks = None
         steps = min(config.steps or inputs.steps, inputs.steps)
     else:
-        plan, steps = make_plan(config, inputs.train_sets)
+        tasks, steps = make_plan(config, inputs.train_sets)
 
     stop_signal = StopSignal()
     with system_errors(), locked(config.output) as ownership, _console(stop_signal, live=not config.debug) as console:
-        folder = RunFolder(ownership, RunStart(config, inputs, is_format_1), plan, steps)
+        folder = RunFolder(ownership, RunStart(config, inputs, is_format_1), tasks, steps)
         if folder.is_finished:
             console.say(f"{folder.path} is finished. Raise steps or epochs to extend it, or set another output.")
             launch.dismiss(config.trainer)
@@ -182,7 +202,9 @@ def _with_rollout_runner(
 
     async def start_and_work() -> Result:
         async with AsyncExitStack() as stack:
-            await runner.start(RunContext(stack, device, stop_signal, console.say))
+            context = RunContext(stack, device, stop_signal, console.say)
+            await runner.start_agents(context)
+            await runner.start_engine(context)
             return await work(runner, files, console)
 
     with Console(live=not config.debug) as console:

@@ -17,11 +17,13 @@ from skerry.workers import garbage_collection
 # The commands that take a config file and settings as flags.
 WITH_SETTINGS = {
     "check": "check the settings, tasks and agent on one real group, without training",
+    "plan": "say whether a job fits in memory, and which settings would make it fit; exit 1 if it does not",
     "train": "train a model; the same command resumes an unfinished run",
     "sft": "train on written replies, as a warm start; the same command resumes",
     "eval": "score a model on data.eval, and print the metrics as JSON",
     "syncer": "be the meeting point of islands; the same command resumes",
 }
+PLAN_OPTIONS = ("gpu-memory", "gpus", "tokens")  # flags that are no settings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,9 +49,17 @@ def _run(argv: list[str]) -> int:
     flags: dict[str, str] = {}
     if argv and argv[0] in WITH_SETTINGS:
         argv, flags = _split_flags(argv)
+        argv += [f"--{key}={flags.pop(key)}" for key in PLAN_OPTIONS if key in flags and argv[0] == "plan"]
     arguments = _parser().parse_args(argv)
 
     match arguments.command:
+        case "plan":
+            from skerry.config import loading
+
+            config = loading.load(arguments.config, flags)
+            plan = skerry.plan(config, arguments.gpu_memory, arguments.gpus, arguments.tokens)
+            _print([plan], str)
+            return 0 if plan.fits else 1
         case command if command in WITH_SETTINGS:
             _run_with_settings(command, arguments.config, flags)
         case "init":
@@ -173,6 +183,15 @@ def _parser() -> argparse.ArgumentParser:
     for name, meaning in WITH_SETTINGS.items():
         with_settings = command(name, meaning, usage="%(prog)s CONFIG.toml [--section.key VALUE ...]")
         with_settings.add_argument("config", metavar="CONFIG.toml", help="the settings")
+
+    plan = commands.choices["plan"]
+    plan.add_argument("--gpu-memory", type=float, metavar="GIB", help="of each GPU; by default, plan for this machine")
+    plan.add_argument("--gpus", type=int, help="how many there are")
+    plan.add_argument(
+        "--tokens",
+        type=int,
+        help="in the longest sequence; by default rollout.max_context_tokens, or else 1,024 and the longest reply",
+    )
 
     dashboard = command("dashboard", "show runs on a live page")
     dashboard.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or a folder of runs")

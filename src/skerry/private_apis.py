@@ -12,7 +12,7 @@ import ctypes
 import importlib.metadata
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
     from transformers import PreTrainedModel
 
-NEWEST_TESTED = {"torch": "2.13", "transformers": "5.27", "peft": "0.22"}
+NEWEST_TESTED = {"torch": "2.16", "transformers": "5.27", "peft": "0.22"}
 
 
 def _changed(library: str, what: str) -> UsageError:
@@ -178,7 +178,7 @@ def _window_arguments(window: int | None) -> dict[str, int]:
 
 
 def has_packed_linear(dtype: torch.dtype) -> bool:
-    """Whether `pack_linear_weight`, `packed_linear` and `packed_linear_add` work on this CPU in fp32 or bf16."""
+    """Whether `pack_linear_weight` and `packed_linear` work on this CPU in fp32 or bf16."""
     operators = ("_reorder_linear_weight", "_linear_pointwise", "_is_mkldnn_bf16_supported")
     if not torch.backends.mkldnn.is_available() or not _has_operators(torch.ops.mkldnn, *operators):
         return False
@@ -193,11 +193,6 @@ def pack_linear_weight(weight: Tensor, expected_rows: int = 32) -> Tensor:
 def packed_linear(x: Tensor, packed_weight: Tensor, bias: Tensor | None) -> Tensor:
     """`nn.functional.linear` with a packed weight."""
     return torch.ops.mkldnn._linear_pointwise(x, packed_weight, bias, "none", [], "")
-
-
-def packed_linear_add(x: Tensor, packed_weight: Tensor, bias: Tensor | None, addend: Tensor) -> Tensor:
-    """`packed_linear(...) + addend`. The addend enters the product's fp32 sums, before they are rounded."""
-    return torch.ops.mkldnn._linear_pointwise.binary(x, addend, packed_weight, bias, "add")
 
 
 # Sharded tensors
@@ -247,6 +242,38 @@ def to_checkpoint_layout(model: "PreTrainedModel", tensors: dict[str, Tensor]) -
     except ImportError:
         raise _changed("transformers", "how weights are converted for saving") from None
     return revert_weight_conversion(model, tensors)
+
+
+def grouped_product(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each run of rows of `x` [rows, in], which ends at `ends[i]`, times `weights[i]` [in, out]. No autocast applies.
+
+    transformers' function takes torch's kernel where the device has one, and a loop elsewhere.
+    """
+    try:
+        from transformers.integrations.moe import _grouped_mm
+    except ImportError:
+        return nn.functional.grouped_mm(x, weights, offs=ends)
+    return _grouped_mm(x, weights, offs=ends)
+
+
+def activate_experts(module: Any, projected: Tensor) -> Tensor:
+    """What an experts module does between its two matrices."""
+    try:
+        activate = module._apply_gate if module.has_gate else module.act_fn
+    except AttributeError:
+        raise _changed("transformers", "how experts apply their gate") from None
+    return activate(projected)
+
+
+def norm_experts(module: Any, output: Tensor, experts: Tensor) -> Tensor:
+    """What it does after them. `experts` [rows] has each row's expert."""
+    if not getattr(module, "has_post_expert_norm", False):
+        return output
+    try:
+        norm = module._apply_post_expert_norm
+    except AttributeError:
+        raise _changed("transformers", "how experts norm their output") from None
+    return norm(output, experts)
 
 
 def device_map_that_skips(tensor_names: Iterable[str]) -> dict[str, str] | None:
@@ -301,6 +328,12 @@ def is_lora_linear(module: nn.Module) -> bool:
     except ImportError:
         raise _changed("peft", "its class of adapted linear layers") from None
     return isinstance(module, Linear)
+
+
+def adapted_parameter(module: nn.Module) -> tuple[nn.Module, str] | None:
+    """If this is peft's adapter of a bare parameter, the module that has that parameter, and its name there."""
+    name = getattr(module, "parameter_name", None) if has_lora(module) else None
+    return (module.get_base_layer(), name) if isinstance(name, str) else None  # type: ignore[operator]
 
 
 def has_lora_variant(module: nn.Module) -> bool:

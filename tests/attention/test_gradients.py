@@ -39,7 +39,7 @@ def test_values_and_gradients_equal_the_models_own_forward(family, budget, model
 
 @settings(max_examples=120)
 @given(
-    family=st.sampled_from(["llama", "qwen2", "gemma2"]),
+    family=st.sampled_from(["llama", "qwen2", "gemma2", "gpt_oss", *tiny.HYBRID]),
     seed=st.integers(0, 10**6),
     longest=st.sampled_from([1, 4, 12, 80]),
     budget=st.integers(1, 600),
@@ -67,7 +67,7 @@ def test_long_prompts_are_computed_once_however_many_micro_batches_they_span(alg
     assert report.packed_tokens == sum(once)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("fused", [True, False], ids=["cpu kernel", "the plain kernel"])
 def test_small_tiles_and_head_chunks_change_nothing(family, fused, model_of, monkeypatch):
     monkeypatch.setattr(tiled, "CALL_COST", 0)
@@ -94,7 +94,7 @@ def test_activation_checkpointing_keeps_the_gradient_and_saves_memory(family, mo
     assert saved[True] < saved[False] / 2
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "qwen2_moe", "qwen3_next"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "qwen2_moe", "qwen3_5", "gpt_oss"])
 @pytest.mark.parametrize("budget", [None, 30])
 @pytest.mark.usefixtures("short_prefixes")
 def test_bf16_is_no_further_from_fp32_than_the_models_own_autocast(family, budget, model_of, device):

@@ -85,7 +85,9 @@ def test_the_memory_estimate_counts_no_token_past_the_context(project):
     spec = ModelSpec(project["model"], max_context_tokens=64)
 
     def estimate(max_new_tokens):
-        return memory.estimate(loading.load(changed(project, rollout={"max_new_tokens": max_new_tokens})), spec, 24)
+        return memory.estimate(
+            loading.load(changed(project, rollout={"max_new_tokens": max_new_tokens})), spec, 24, 2**33
+        )
 
     assert estimate(1024) == estimate(40)
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from PIL import Image
 from whole_runs import changed, column, notices, train
 
 import skerry
+from skerry.models.loading import ModelSpec, load_processor
 from skerry.models.policy import Policy
 from skerry.records import Feedback
 from skerry.storage import episode_store
@@ -35,8 +37,8 @@ def tasks(project, *rows):
 
 
 def own_logprobs(folder, model, episode):
-    """Of the first turn, with nothing of Skerry's."""
-    processor, turn = transformers.AutoProcessor.from_pretrained(folder), episode["turns"][0]
+    """Of the first turn, by transformers' own processor and forward."""
+    processor, turn = load_processor(ModelSpec(folder, vision={})), episode["turns"][0]
     digests = [part["digest"] for part in episode["messages"][0]["content"] if part["type"] == "image"]
     pictures = [Image.open(io.BytesIO(base64.b64decode(episode["images"][digest]))) for digest in digests]
     text = processor.apply_chat_template(episode["messages"][:1], add_generation_prompt=True)
@@ -51,10 +53,12 @@ def own_logprobs(folder, model, episode):
 
 
 @pytest.mark.parametrize("family", tiny.SEEING)
-@pytest.mark.parametrize("budget", [None, 1])
+@pytest.mark.parametrize(("budget", "train_vision"), [(None, False), (1, True)])
 @pytest.mark.usefixtures("short_prefixes")
-def test_values_and_gradients_with_images_are_the_models_own(project, family, budget, model_of, device, monkeypatch):
-    project["trainer"] = {"micro_batch_tokens": budget}
+def test_values_and_gradients_with_images_are_the_models_own(
+    project, family, budget, train_vision, model_of, device, monkeypatch
+):
+    project["trainer"] = {"micro_batch_tokens": budget, "train_vision": train_vision}
     gradients, step = [], Trainer.optim_step
 
     def spy(trainer, *arguments):
@@ -77,10 +81,24 @@ def test_values_and_gradients_with_images_are_the_models_own(project, family, bu
         advantage = (episode["reward"] - rewards.mean()) / (rewards.std() + 1e-6)
         (-advantage * logprobs.sum() / sum(other["action_tokens"] for other in episodes)).backward()
     expected = {
-        n: g * ("vision" not in n and "connector" not in n and "projector" not in n)
+        n: g * (train_vision or not re.search("vision|visual|connector|projector", n))
         for n, g in reference.gradient_of(model).items()
     }
     assert reference.relative_error(gradients[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("lora", [{}, {"rank": 4}], ids=["full", "lora"])
+def test_the_engine_and_the_export_follow_a_tower_that_trains_through_a_resume(project, model_of, lora):
+    folder = model_of("qwen3_vl")
+    project = changed(project, model=folder, lora=lora, optimizer={"lr": 1e-2}, trainer={"train_vision": True})
+    train(project, steps=2)
+    run = train(project, steps=3)
+    assert max(column(run, GAP)) < 1e-4
+    before, after = (tiny.plain(path).model.visual.blocks[0].attn.qkv.weight for path in (folder, run / "model"))
+    assert not before.equal(after)
+    if lora:
+        with pytest.raises(skerry.UsageError, match=r"visual.*would be lost"):
+            train(project, steps=4, trainer={"train_vision": False})
 
 
 def test_two_images_under_one_prompt_are_never_mixed_up_and_the_run_resumes_and_exports(project):

@@ -108,7 +108,7 @@ def test_100_updates_leave_a_bf16_base_as_it_was_and_kl_starts_at_0_on_its_adapt
 
 def test_the_reference_is_no_second_model_and_only_the_adapter_goes_to_the_engine(project, monkeypatch):
     loads, written, load_model, write = [], [], loading.load_model, BatchScheduler.load_weights
-    monkeypatch.setattr(loading, "load_model", lambda spec: loads.append(spec) or load_model(spec))
+    monkeypatch.setattr(loading, "load_model", lambda spec, without: loads.append(spec) or load_model(spec, without))
 
     def load_weights(core, weights, **options):
         written.extend((core._version, name) for name, _ in weights)

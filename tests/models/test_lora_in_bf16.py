@@ -3,7 +3,6 @@
 import adapter_effect
 import peft
 import pytest
-import reference
 import stand_in
 import tiny
 import torch
@@ -106,11 +105,3 @@ def test_a_server_in_bf16_gets_weights_that_keep_the_effect(project, tmp_path):
     with background_loop() as (wait, stack):
         skerry.evaluate(changed(project, engine=wait(stand_in.serve(stack, InBf16(folder)))))
     assert share(served[1] - served[0], exact_change(folder, tmp_path / "adapter")) == WHOLE
-
-
-def test_an_adapter_that_is_merged_into_experts_is_refused(model_of, tmp_path):
-    folder = model_of("qwen2_moe")
-    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["experts.down_proj"])
-    peft.get_peft_model(tiny.plain(folder), settings).save_pretrained(tmp_path)
-    with pytest.raises(skerry.UsageError, match="changes more than the decoder's linear layers"):
-        reference.trainer(folder, lora={"adapter": str(tmp_path)})

@@ -10,7 +10,7 @@ import tiny
 import torch
 
 from skerry.attention.prefix_tree import PrefixTree
-from skerry.attention.tree import TreeAttention
+from skerry.attention.shared_prefix import SharedPrefixAttention
 
 WHOLE = pytest.approx(1, abs=0.15)  # the measure's standard error is 0.04
 LENGTH = 16
@@ -49,7 +49,8 @@ def trainer_logprobs(trainer):
     inputs = {"input_ids": SEQUENCES, "use_cache": False}
     if policy.shares_prefixes:
         tree = PrefixTree(list(SEQUENCES.numpy()))
-        inputs = policy.inputs(tree.tokens(), tree.positions(), TreeAttention(tree, policy.kernels), {})
+        attention = SharedPrefixAttention(tree, policy.kernels, policy.device)
+        inputs = policy.inputs(tree.tokens(), tree.positions(), attention, {})
     return policy.logits(inputs, slice(None))[0].view(*SEQUENCES.shape, -1).log_softmax(-1).cpu()
 
 

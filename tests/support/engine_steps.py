@@ -44,9 +44,9 @@ def own_logprobs(folder, turn, temperature=1.0):
     return tiny.plain_logprobs(_plain_model(str(folder)), turn.context, turn.ids, temperature).tolist()
 
 
-def assert_own_logprobs(folder, turns, temperature=0.8):
+def assert_own_logprobs(folder, turns, temperature=0.8, tolerance=1e-4):
     for turn in turns:
-        assert turn.logprobs == pytest.approx(own_logprobs(folder, turn, temperature), abs=1e-4)
+        assert turn.logprobs == pytest.approx(own_logprobs(folder, turn, temperature), abs=tolerance)
 
 
 def trainer_logprobs(trainer, turn, temperature):

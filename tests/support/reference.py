@@ -1,6 +1,7 @@
 """Random episodes, and the plain padded GRPO that the trainer must equal."""
 
 import asyncio
+import dataclasses
 import functools
 import math
 import random
@@ -59,8 +60,11 @@ def random_groups(seed, count=3, longest=12):
 
 
 def padded_gradient(folder, groups, temperature=1.0, autocast=False):
-    """Every turn is a row of one right-padded batch. Returns the loss, the mean entropy and the gradient."""
-    model = tiny.plain(folder)
+    """Every turn is a row of one right-padded batch. Returns the loss, the mean entropy and the gradient.
+
+    `folder` may also be a model.
+    """
+    model = folder if isinstance(folder, torch.nn.Module) else tiny.plain(folder)
     rows = []
     for each in groups:
         rewards = torch.tensor([episode.reward for episode in each.episodes], dtype=torch.float64)
@@ -117,7 +121,7 @@ class LocalTrainer(Trainer):
         return packs
 
     def weights(self, frozen_too=False):
-        return list(self.policy.weights(frozen_too))
+        return list(self.policy.trainable.weights(frozen_too))
 
     @functools.cached_property
     def sender(self):
@@ -137,7 +141,7 @@ class LocalTrainer(Trainer):
 
 def weights_of(trainer, executor):
     """What an engine loads from a trainer that works on `executor`."""
-    return TrainerWeights(ThreadClient(executor, trainer.sender), may_prefill=not trainer.models.critic)
+    return TrainerWeights(ThreadClient(executor, trainer.sender), prefill_tokens=0 if trainer.models.critic else 2**20)
 
 
 def trainer(folder, *args, **settings):
@@ -156,6 +160,7 @@ def trainer_arguments(
     **settings,
 ):
     spec = ModelSpec(folder, device, precision, lora=lora and LoraConfig(**lora), kernels=kernels)
+    spec = dataclasses.replace(spec, trains_vision=settings.get("train_vision", False))
     algorithm = AlgorithmConfig(**dict(algorithm))
     teacher = algorithm.teacher and ModelSpec(algorithm.teacher, device, precision)
     return (

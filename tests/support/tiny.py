@@ -4,6 +4,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from skerry.models import loading
+
 BOS, EOS, START = 256, 257, 258
 VOCAB = 260
 WINDOW = 6
@@ -29,6 +31,38 @@ SERVABLE = dict(hidden_size=128, intermediate_size=128, num_attention_heads=2, i
 MIXED = dict(sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=16)
 LONGROPE = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 4, long_factor=[1.0, 3.0, 9.0, 27.0])
+GRID_ROPE = dict(rope_type="default", rope_theta=10.0, mrope_section=[2, 2, 2])
+DELTA_NET = dict(
+    head_dim=16,
+    num_hidden_layers=3,
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    linear_key_head_dim=8,
+    linear_value_head_dim=16,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+)
+NEMOTRON = dict(
+    head_dim=8,
+    num_hidden_layers=4,
+    layers_block_type=["linear_attention", "moe", "full_attention", "mlp"],
+    mamba_num_heads=4,
+    mamba_head_dim=16,
+    n_groups=2,
+    ssm_state_size=8,
+    chunk_size=16,
+    n_routed_experts=4,
+    num_experts_per_tok=2,
+    moe_intermediate_size=16,
+    moe_shared_expert_intermediate_size=16,
+)
+GRANITE = dict(
+    layer_types=["linear_attention", "full_attention"],
+    mamba_n_heads=4,
+    mamba_d_state=8,
+    mamba_chunk_size=16,
+    num_local_experts=4,
+    shared_intermediate_size=16,
+)
 SHARING = {
     "llama": ("llama", dict(tie_word_embeddings=True, attention_dropout=0.5)),
     "qwen2": ("qwen2", dict(use_sliding_window=True, **MIXED)),
@@ -43,26 +77,21 @@ SHARING = {
     "qwen2_moe": ("qwen2_moe", dict(use_sliding_window=True, **MIXED, **EXPERTS)),  # passes no window to attention
     "cohere": ("cohere", dict(logit_scale=0.3)),
     "phi": ("phi", dict()),  # its head has a bias
+    "gpt_oss": ("gpt_oss", dict(head_dim=8, num_local_experts=4, num_experts_per_tok=2, **MIXED)),  # attention sinks
+    "qwen3_5": ("qwen3_5_text", DELTA_NET | {"rope_parameters": GRID_ROPE | {"partial_rotary_factor": 0.75}}),
+    "qwen3_next": ("qwen3_next", DELTA_NET | EXPERTS),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
+    "granite": ("granitemoehybrid", GRANITE),
+    "lfm2": ("lfm2", dict(layer_types=["conv", "full_attention"], conv_bias=True, block_auto_adjust_ff_dim=False)),
 }
+HYBRID = ["qwen3_5", "qwen3_next", "nemotron_h", "granite", "lfm2"]
 UNSHARED = {
-    "qwen3_next": (
-        "qwen3_next",
-        dict(
-            head_dim=8,
-            layer_types=["linear_attention", "full_attention"],
-            linear_key_head_dim=8,
-            linear_value_head_dim=8,
-            linear_num_key_heads=2,
-            linear_num_value_heads=4,
-            **EXPERTS,
-        ),
-    ),
     "longrope": ("phi3", dict(original_max_position_embeddings=12, rope_parameters=LONGROPE)),
     "bloom": ("bloom", dict()),  # no AttentionInterface
-    "gpt_oss": ("gpt_oss", dict(head_dim=8, num_local_experts=4, num_experts_per_tok=2, **MIXED)),  # attention sinks
 }
 FAMILIES = SHARING | UNSHARED
-SEEING = ["idefics3", "gemma3_vision"]  # the second has bidirectional image tokens
+ON_A_GRID = ["qwen2_5_vl", "qwen3_vl", "qwen3_5_vision"]  # their images' tokens have three position ids
+SEEING = ["idefics3", "gemma3_vision", *ON_A_GRID]  # the second has bidirectional image tokens
 SEEING_CHATML = CHATML.replace(
     "{{ m.content }}", "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
 )
@@ -96,11 +125,21 @@ def save(folder, family="llama", dtype=torch.float32, template=CHATML, seed=0, e
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms of 1 and biases of 0 would hide mistakes
                 parameter.add_(0.1 * torch.randn_like(parameter))
+        remember_long(model)
         if edit:
             edit(model)
     model.to(dtype).save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
     return str(folder)
+
+
+def remember_long(model):
+    """A random recurrent layer forgets within a few tokens, which would hide a wrong state."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.copy_(torch.linspace(-5, -1, len(parameter)))
+        elif name.endswith("dt_bias"):
+            parameter.normal_(0, 0.3)
 
 
 def save_seeing(folder, family):
@@ -109,7 +148,9 @@ def save_seeing(folder, family):
     tower = dict(
         hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=4
     )
-    if family == "idefics3":
+    if family in ON_A_GRID:
+        processor, config = qwen_vl(family, words, text)
+    elif family == "idefics3":
         pictures = transformers.Idefics3ImageProcessorPil(
             size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
         )
@@ -131,9 +172,34 @@ def save_seeing(folder, family):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
+        remember_long(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
+
+
+def qwen_vl(family, words, text):
+    """The processor and the config."""
+    marks = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+    words.add_special_tokens({"extra_special_tokens": marks})
+    keys = ["vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"]
+    tower = dict(depth=2, hidden_size=16, intermediate_size=16, num_heads=2, patch_size=4, out_hidden_size=32)
+    kind, text = family.removesuffix("_vision"), text | {"head_dim": 12, "rope_parameters": GRID_ROPE}
+    if family == "qwen2_5_vl":
+        tower |= dict(window_size=16, fullatt_block_indexes=[1])
+        text = text | {"head_dim": 8, "rope_parameters": GRID_ROPE | {"mrope_section": [2, 1, 1]}}
+    elif family == "qwen3_vl":
+        tower |= dict(num_position_embeddings=16, deepstack_visual_indexes=[0])
+    else:
+        tower |= dict(num_position_embeddings=16)
+        text = text | SHARING["qwen3_5"][1]
+    ids = dict(zip(keys, words.convert_tokens_to_ids(marks), strict=True))
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **ids)
+
+    pictures = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 256, "longest_edge": 1024})
+    template = SEEING_CHATML.replace("<image>", "".join(marks[:3]))
+    processor_class = loading.without_videos(transformers.PROCESSOR_MAPPING[type(config)])
+    return processor_class(pictures, words, chat_template=template), config
 
 
 def plain(folder):

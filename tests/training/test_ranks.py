@@ -21,7 +21,6 @@ import skerry
 from skerry.config import TrainerConfig
 from skerry.islands import codec
 from skerry.models.loading import ModelSpec, Shard, load_model
-from skerry.training import export
 from skerry.training.client import TrainerClient
 from skerry.training.distributed.rank_group import RankGroup
 from skerry.training.distributed.ranks import full_tensor
@@ -152,12 +151,11 @@ def test_a_sharded_adapter_is_saved_and_merged(team, family, model_of, tmp_path)
         assert found == pytest.approx(alone.sender.logprobs(ids), abs=1e-4)
 
 
-def test_a_rank_reads_and_writes_only_its_share_of_a_mixture_of_experts(tmp_path):
+def test_a_rank_reads_only_its_share_of_a_mixture_of_experts(tmp_path):
     folder = tiny.save(tmp_path, "qwen2_moe", num_hidden_layers=12, layer_types=["full_attention"] * 12)
     model = load_model(ModelSpec(folder, shard=Shard(1, 4)))
     size = sum(4 * parameter.numel() for parameter in model.parameters())
     assert sum(parameter.untyped_storage().nbytes() for parameter in model.parameters()) < 0.35 * size
-    assert max(sum(4 * t.numel() for t in part.values()) for part in export.parts(model, size // 4)) <= size // 4
 
 
 def test_ranks_get_like_amounts_of_work(model_of):

@@ -15,6 +15,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from skerry import private_apis
 from skerry.attention.interface import Scoring
 from skerry.attention.visibility import Visibility
+from skerry.kernels import attention_sinks
 from skerry.kernels.common import Ints
 
 MOST_KEYS = 2**18  # in one gather, unless one path is longer
@@ -65,12 +66,13 @@ def plan(visibility: Visibility, window: int | None, device: torch.device) -> li
 
 
 def _paths(visibility: Visibility, window: int | None) -> Iterator[Path]:
-    """The sequences that add queries, each with the keys that those can reach."""
+    """The runs of queries that the sequences add, each with the keys that those can reach."""
     tree = visibility.tree
-    query_counts = np.diff(visibility.queries_before[tree.offsets]).tolist()
-    for count, nodes in zip(query_counts, tree.paths(), strict=True):
-        if count:
-            yield Path(count, nodes[-(count + window - 1) :] if window else nodes)
+    for shared, nodes in zip(tree.shared, tree.paths(), strict=True):
+        # Cached nodes may lie between queries: a hybrid model computes some again, for their states.
+        edges = np.flatnonzero(np.diff(visibility.is_query[nodes[shared:]], prepend=False, append=False)) + shared
+        for start, stop in edges.reshape(-1, 2).tolist():
+            yield Path(stop - start, nodes[max(0, start - window + 1) if window else 0 : stop])
 
 
 def _within_most_keys(paths: Iterator[Path]) -> Iterator[list[Path]]:
@@ -90,7 +92,9 @@ class FlashAttention(torch.autograd.Function):
     """Attention by the calls of `plan`. Tensors are [tokens, heads, head_dim]."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, calls: list[Call]) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: Scoring, calls: list[Call]
+    ) -> Tensor:
         ctx.calls = calls
         ctx.scoring = scoring
         ctx.states = []
@@ -99,15 +103,16 @@ class FlashAttention(torch.autograd.Function):
             output, state = private_apis.varlen_flash_attention(
                 query[queries], key[keys], value[keys], layout, scale=scoring.scale, window=scoring.window
             )
+            output, logsumexp = attention_sinks.add(output, state.logsumexp.T, sinks)
             outputs.append(output)
-            ctx.states.append(state)
+            ctx.states.append(state._replace(logsumexp=logsumexp.T.contiguous()))
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        ctx.save_for_backward(query, key, value, output)
+        ctx.save_for_backward(query, key, value, sinks, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output = ctx.saved_tensors
+        query, key, value, sinks, output = ctx.saved_tensors
         grad = grad.contiguous()
         grad_query = torch.empty_like(query)
         grad_key = torch.zeros_like(key, dtype=torch.float32)
@@ -126,4 +131,5 @@ class FlashAttention(torch.autograd.Function):
             )
             grad_key.index_add_(0, keys, key_part.float())
             grad_value.index_add_(0, keys, value_part.float())
-        return grad_query, grad_key, grad_value, None, None
+        logsumexp = torch.cat([state.logsumexp.T for state in ctx.states])
+        return grad_query, grad_key, grad_value, attention_sinks.gradient(grad, output, logsumexp, sinks), None, None

@@ -12,6 +12,7 @@ from torch.nn.functional import embedding_bag
 from skerry.attention import dense_block
 from skerry.attention.decode_blocks import Block, split_into_blocks
 from skerry.attention.interface import KVCache, Scoring
+from skerry.kernels import attention_sinks
 from skerry.kernels.common import Ints
 
 CALL_COST = 1024  # a kernel call costs about as much as reading this many keys
@@ -63,11 +64,12 @@ class GatheredDecodeAttention:
 
         parts, logsumexps = zip(*(batch.attend(query.float(), cache, scoring) for batch in batches), strict=True)
         outputs = parts[0] if len(parts) == 1 else torch.cat(parts)
-        if sources.shape[1] == 1:
+        if sources.shape[1] == 1 and scoring.sinks is None:
             merged = torch.embedding(outputs, sources)
         else:
             no_result = outputs.new_full((1,), -torch.inf)  # it comes last, where NO_RESULT points
-            weights = torch.cat([*logsumexps, no_result]).take(sources).softmax(-1)
+            by_level = torch.cat([*logsumexps, no_result]).take(sources).view(rows, heads, -1)
+            weights = attention_sinks.softmax(by_level, scoring.sinks).flatten(0, 1)
             merged = embedding_bag(sources.clamp(min=0), outputs, per_sample_weights=weights, mode="sum")
         return merged.view(rows, heads, -1).to(cache.values.dtype)
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from skerry.kernels.torch_scan import Scan
+
 NAME = "skerry"  # as an `attn_implementation`
 
 
@@ -18,12 +20,27 @@ class Scoring(NamedTuple):
     scale: float
     window: int | None = None
     softcap: float | None = None
+    sinks: Tensor | None = None  # [heads], in fp32: see kernels/attention_sinks.py
+
+
+class Recurrence(Protocol):
+    """The recurrent layers' work that depends on the order of tokens, for one forward pass. Tensors are fp32."""
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        """A causal convolution of each channel of `x` [tokens, channels], by `weight` [width, channels]."""
+
+    def scan(self, inputs: Scan) -> Tensor:
+        """Linear attention's output [tokens, heads, value_dim]."""
 
 
 class Attention(Protocol):
     """The attention of one forward pass, in training or in the engine. Each layer calls it once, in order."""
 
     read_rows: Tensor | None  # the tokens whose final hidden states the caller reads, if not all
+
+    @property
+    def recurrence(self) -> Recurrence:
+        """What a hybrid model's recurrent layers call in its place."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """The tensors and the result are [tokens, heads, head_dim]. Keys and values may have fewer heads."""
@@ -76,6 +93,7 @@ def _forward(
     skerry_attention: Attention,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # the sinks
     **others: object,
 ) -> tuple[Tensor, None]:
     """The attention function that transformers calls."""
@@ -85,7 +103,8 @@ def _forward(
             raise NotImplementedError(f"its attention takes {name}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (tensor.squeeze(0).transpose(0, 1).contiguous() for tensor in (query, key, value))
-    output = run_attention(skerry_attention, query, key, value, Scoring(scale, window_of(module), softcap))
+    sinks = None if s_aux is None else s_aux.clone()  # a copy, since FSDP frees a layer's parameters after its forward
+    output = run_attention(skerry_attention, query, key, value, Scoring(scale, window_of(module), softcap, sinks))
     return output[None], None
 
 

@@ -4,13 +4,15 @@ import sys
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from skerry.attention.decode_blocks import Block, split_into_blocks
 from skerry.attention.gathered_decode import GatheredDecodeAttention
 from skerry.attention.interface import DecodeAttention, KVCache, Scoring
-from skerry.kernels import decode_loops, tree_loops
-from skerry.kernels.common import Ints
+from skerry.kernels import attention_sinks, decode_loops, tree_loops
+from skerry.kernels.common import Array, Ints
+from skerry.kernels.jit import as_array, as_tensor
 
 SHARED_READ = 14  # a key in the tree's loop costs as much as this many query heads that each read it on their own
 CALL_COST = 256  # in such reads
@@ -24,7 +26,7 @@ class LoopDecodeAttention:
         self._plans: dict[tuple[object, ...], DecodeAttention] = {}  # by the kind of layer
 
     def __call__(self, query: Tensor, cache: KVCache, scoring: Scoring) -> Tensor:
-        kind = (scoring, query.shape, cache.values.shape)
+        kind = (scoring.window, scoring.softcap, query.shape, cache.values.shape)
         if kind not in self._plans:
             if scoring.softcap is None and query.shape[-1] == cache.values.shape[-1]:
                 self._plans[kind] = _Plan(self._paths, query, cache, scoring.window)
@@ -56,9 +58,19 @@ class _Plan:
         so_far = None
         if self._shared is not None:
             so_far = tree_loops.attend(query, cache.keys, cache.values, scoring.scale, self._shared)
+        if scoring.sinks is not None:
+            so_far = _with_sinks(so_far, query, scoring.sinks)
         return decode_loops.attend(
             query, cache.keys, cache.values, scoring.scale, self._own_slots, self._own_starts, so_far
         )
+
+
+def _with_sinks(so_far: tuple[Array, Array] | None, query: Tensor, sinks: Tensor) -> tuple[Array, Array]:
+    """The output and log-sum-exp on the shared keys, if there are any, and on the sinks."""
+    if so_far is None:
+        return as_array(torch.zeros_like(query)), as_array(sinks.repeat(len(query), 1))
+    output, logsumexp = attention_sinks.add(as_tensor(so_far[0]), as_tensor(so_far[1]), sinks)
+    return as_array(output), as_array(logsumexp)
 
 
 def _layout(paths: Sequence[Ints], shared: list[Block], window: int | None) -> tree_loops.Layout:

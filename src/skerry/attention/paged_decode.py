@@ -29,4 +29,5 @@ class PagedDecodeAttention:
             scale=scoring.scale,
             softcap=scoring.softcap,
             window=scoring.window,
+            sinks=scoring.sinks,
         )

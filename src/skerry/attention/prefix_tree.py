@@ -85,6 +85,14 @@ class PrefixTree:
         """Each node's position in its sequences."""
         return np.arange(self.size) - np.repeat(self.offsets[:-1] - self.shared, np.diff(self.offsets))
 
+    def parents(self) -> Ints:
+        """Each node's parent, or -1 for a root."""
+        parents = np.arange(self.size) - 1
+        for first, shared, path in zip(self.offsets, self.shared, self.paths(), strict=False):
+            if shared < len(path):
+                parents[first] = path[shared - 1] if shared else -1
+        return parents
+
     def paths(self) -> Iterator[Ints]:
         """For each sequence, the node of each of its tokens."""
         path = np.empty(0, np.int64)

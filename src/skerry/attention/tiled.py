@@ -15,6 +15,7 @@ from torch import Tensor
 from skerry.attention import dense_block
 from skerry.attention.interface import Scoring
 from skerry.attention.visibility import Visibility
+from skerry.kernels import attention_sinks
 
 CALL_COST = 4096  # a kernel call and its merge cost about as much as this many scores
 # The largest tile that gets a mask
@@ -97,7 +98,9 @@ class TiledAttention(torch.autograd.Function):
     """Attention over the tiles of `plan`. Tensors are [tokens, heads, head_dim]."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, tiles: list[Tile]) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: Scoring, tiles: list[Tile]
+    ) -> Tensor:
         def attend(tile: Tile) -> tuple[Tensor, Tensor]:
             blocks = _block(query, tile.queries), _block(key, tile.keys), _block(value, tile.keys)
             return dense_block.attend(*blocks, scoring, tile.mask, tile.causal)
@@ -116,15 +119,16 @@ class TiledAttention(torch.autograd.Function):
             _block(output, tile.queries).lerp_(part, torch.sigmoid(part_logsumexp - so_far)[..., None])
             so_far.copy_(torch.logaddexp(so_far, part_logsumexp))
 
+        output, logsumexp = attention_sinks.add(output, logsumexp, sinks)
         output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, logsumexp)
+        ctx.save_for_backward(query, key, value, sinks, output, logsumexp)
         ctx.scoring = scoring
         ctx.tiles = tiles
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, logsumexp = ctx.saved_tensors
+        query, key, value, sinks, output, logsumexp = ctx.saved_tensors
         grad = grad.contiguous()
         totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, key, value)]
         for queries, keys, mask, causal in ctx.tiles:
@@ -141,4 +145,4 @@ class TiledAttention(torch.autograd.Function):
             )
             for total, tokens, part in zip(totals, (queries, keys, keys), parts, strict=True):
                 _block(total, tokens).add_(part)
-        return *totals, None, None
+        return *totals, attention_sinks.gradient(grad, output, logsumexp, sinks), None, None

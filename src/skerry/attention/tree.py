@@ -14,12 +14,10 @@ from skerry.kernels.choice import Kernels
 
 
 class TreeAttention:
-    """The `Attention` of one forward pass over a tree's nodes. It plans the work once for all layers of a kind.
+    """The attention of one forward pass over a tree's nodes. It plans the work once for all layers of a kind.
 
     `is_query` marks the nodes that are computed, if the others' keys come from a cache.
     """
-
-    read_rows: Tensor | None = None
 
     def __init__(self, tree: PrefixTree, kernels: Kernels, is_query: NDArray[np.bool_] | None = None) -> None:
         self.visibility = Visibility(tree, is_query)
@@ -38,7 +36,7 @@ class TreeAttention:
     def _by_flash(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if scoring.window not in self._flash_calls:
             self._flash_calls[scoring.window] = flash.plan(self.visibility, scoring.window, query.device)
-        return flash.FlashAttention.apply(query, key, value, scoring, self._flash_calls[scoring.window])
+        return flash.FlashAttention.apply(query, key, value, scoring.sinks, scoring, self._flash_calls[scoring.window])
 
     def _by_loops(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         from skerry.kernels import tree_loops
@@ -55,11 +53,11 @@ class TreeAttention:
             positions=visibility.query_positions,
             window=scoring.window or sys.maxsize,
         )
-        return tree_loops.Attention.apply(query, key, value, scoring.scale, layout)
+        return tree_loops.Attention.apply(query, key, value, scoring.sinks, scoring.scale, layout)
 
     def _by_tiles(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         is_fused = dense_block.is_fused(query, value, scoring)
         kind = (scoring.window, is_fused)
         if kind not in self._tiles:
             self._tiles[kind] = tiled.plan(self.visibility, scoring.window, is_fused, query.device)
-        return tiled.TiledAttention.apply(query, key, value, scoring, self._tiles[kind])
+        return tiled.TiledAttention.apply(query, key, value, scoring.sinks, scoring, self._tiles[kind])

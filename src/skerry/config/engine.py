@@ -24,8 +24,9 @@ class EngineConfig(Section):
     cores: PositiveInt | None = None
     """The number of cores that a partitioned engine on a CPU takes from the trainer. By default half of them."""
     cache_tokens: PositiveInt | None = None
-    """The size of the KV cache in tokens. By default what fits in 30% of a GPU's free memory, or in 2 GiB on a CPU. It
-    never cuts an episode short: the cache grows if a single sequence needs more."""
+    """The size of the KV cache in tokens. By default what fits in 2 GiB on a CPU, or in 60% of the GPU's memory that
+    is free once the trainer has loaded (30% if partitioned). A hybrid model's states get as much memory as its keys and
+    values, and the default is for both. It never cuts an episode short: it grows if one sequence needs more."""
     max_batch: PositiveInt = 256
     """The most requests that are decoded at once."""
     prefill_tokens: PositiveInt = 1024

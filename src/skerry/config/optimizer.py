@@ -17,6 +17,9 @@ class OptimizerConfig(Section):
     """Adam's beta1 and beta2."""
     eps: PositiveFloat = 1e-8
     """Adam's epsilon."""
+    state: Literal["fp32", "8bit"] = "fp32"
+    """How Adam's two moments are held. "8bit" saves 6 of the 16 bytes that a trained parameter takes, and needs the
+    extra `quantize`."""
     weight_decay: NonNegativeFloat = 0.0
     """The weight decay of matrices. Biases and norms do not decay."""
     max_grad_norm: PositiveFloat = 1.0

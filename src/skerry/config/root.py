@@ -39,8 +39,8 @@ class Config(Section):
     device: Device = "auto"
     """Where the model is trained: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The precision of matrix products: "fp32" or "bf16". "auto" is bf16 if the hardware supports it. The weights and
-    the optimizer's state are always fp32."""
+    """The precision of matrix products: "fp32" or "bf16". "auto" is bf16 if the hardware supports it. Weights that
+    train are always fp32, and frozen ones are held in this precision."""
     kernels: Literal["auto", "torch"] = "auto"
     """With "auto", Skerry uses its own kernels if they pass a check at the start. "torch" turns them all off."""
     export_precision: Literal["fp32", "bf16"] = "fp32"

@@ -13,10 +13,12 @@ class TrainerConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in one forward pass, where a shared prefix counts once. It changes the use of memory, and never
     the result. By default the longest sequence plus 8192 on a GPU or 704 on a CPU (with LoRA on a CPU, 768 in all), and
-    at least 1.5 times that sequence."""
-    activation_checkpointing: bool = False
+    at least 1.5 times that sequence, as far as the free memory allows."""
+    activation_checkpointing: bool | None = None
     """Recompute each layer in the backward pass (TRL's `gradient_checkpointing`). It needs far less memory, and about a
-    third more time."""
+    third more time. By default it is on for a step whose longest sequence would not fit without it."""
+    train_vision: bool = False
+    """Also train the vision tower. With LoRA, its linear layers get adapters."""
     freeze_router: bool = False
     """In a mixture of experts, do not train the routers."""
     processes: PositiveInt = 1

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
-Prefill = Callable[..., list["Tensor"]]  # see `Policy.prefill`
+    from skerry.attention.shared_prefix import Prefilled
+
+Prefill = Callable[..., "Prefilled | None"]  # see `Policy.prefill`
 
 
 class Weights(Protocol):

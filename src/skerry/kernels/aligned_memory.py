@@ -30,3 +30,10 @@ def recurring(like: Tensor, shape: Sequence[int]) -> Tensor:
     if not like.is_cpu:
         return like.new_empty(shape)
     return torch.from_numpy(aligned(shape, np.dtype(f"i{like.itemsize}"))).view(like.dtype)
+
+
+def grown(tensor: Tensor, rows: int) -> Tensor:
+    """A `recurring` tensor with this many rows, which begins with `tensor`."""
+    larger = recurring(tensor, (rows, *tensor.shape[1:]))
+    larger[: len(tensor)] = tensor
+    return larger

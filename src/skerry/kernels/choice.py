@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from skerry import private_apis
-from skerry.kernels import torch_rows
+from skerry.kernels import torch_rows, torch_scan
 
 LEAST_WIDTH = 256  # a narrower model would not earn back the time that compiling the loops takes
 LOOP_HEAD_MULTIPLE = 16  # the loops multiply tiles of this width
@@ -21,6 +21,7 @@ NAMES = {
     "loops": "compiled CPU loops",
     "flash": "torch's FlashAttention",
     "triton": "a Triton kernel, in a CUDA graph",
+    "fla": "flash-linear-attention",
     "onednn": "oneDNN, with packed weights",
     "torch": "plain torch",
 }
@@ -38,15 +39,32 @@ class RowKernels(Protocol):
     def exp_logits_(self, logits: Tensor, peak: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
+class StepKernels(Protocol):
+    """One decoding step of a recurrent layer. torch_scan.py defines them, and step_loops.py has them compiled."""
+
+    def scan_step(self, inputs: torch_scan.Scan, states: Tensor, indices: Tensor) -> Tensor: ...
+
+    def convolve_step(self, x: Tensor, weight: Tensor, tails: Tensor, indices: Tensor) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Kernels:
     """The kernel for each part of a model. The defaults are plain torch."""
 
-    fuses_layers: bool = False  # whether Llama-like layers run on models/layer.py, and not on their own forward
+    fuses_layers: bool = False  # whether dense layers run on models/layer.py, and not on their own forward
     rows: Literal["loops", "torch"] = "torch"
     attention: Literal["loops", "flash", "torch"] = "torch"  # in training and in prefill
     decode_attention: Literal["loops", "triton", "torch"] = "torch"
     decode_matmul: Literal["loops", "onednn", "torch"] = "torch"
+    scan: Literal["fla", "torch"] = "torch"  # of linear attention, in training and in prefill
+
+    @property
+    def step_kernels(self) -> StepKernels:
+        if self.rows == "torch":
+            return torch_scan
+        from skerry.kernels import step_loops
+
+        return step_loops
 
     @property
     def row_kernels(self) -> RowKernels:
@@ -79,6 +97,7 @@ def _for_gpu(dtype: torch.dtype, config: PretrainedConfig) -> Kernels:
         fuses_layers=True,
         attention="flash" if has_flash else "torch",
         decode_attention="triton" if importlib.util.find_spec("triton") else "torch",
+        scan="fla" if dtype == torch.bfloat16 and importlib.util.find_spec("fla") else "torch",
     )
 
 

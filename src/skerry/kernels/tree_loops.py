@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skerry.kernels import attention_sinks
 from skerry.kernels.aligned_memory import aligned_like
 from skerry.kernels.common import MASK_VALUE, Array, Ints
 from skerry.kernels.jit import (
@@ -66,23 +67,29 @@ class Attention(torch.autograd.Function):
     """`attend`, with a backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, layout: Layout) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scale: float, layout: Layout
+    ) -> Tensor:
         output, logsumexp = map(as_tensor, attend(query, key, value, scale, layout))
-        ctx.save_for_backward(query, key, value, output, logsumexp)
+        output, logsumexp = attention_sinks.add(output, logsumexp, sinks)
+        ctx.save_for_backward(sinks, query, key, value, output, logsumexp)
         ctx.scale = np.float32(scale)
         ctx.layout = layout
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, *others = map(as_array, (*ctx.saved_tensors, grad))
+        sinks, *saved = ctx.saved_tensors
+        query, key, *others = map(as_array, (*saved, grad))
         threads = torch.get_num_threads()
         # Jobs that share a key head each add up their own part of its gradient.
         parts = threads // math.gcd(threads, key.shape[1])
         grad_query = aligned_like(query)
         by_part = torch.zeros(parts, 2, *key.shape)  # the gradients of the keys, and of the values
         _backward(parts * key.shape[1], query, key, *others, grad_query, as_array(by_part), ctx.scale, ctx.layout)
-        return as_tensor(grad_query), *by_part.sum(0), None, None
+        output, logsumexp = saved[-2:]
+        grad_sinks = attention_sinks.gradient(grad, output, logsumexp, sinks)
+        return as_tensor(grad_query), *by_part.sum(0), grad_sinks, None, None
 
 
 @kernel

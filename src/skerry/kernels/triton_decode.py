@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from skerry.kernels import attention_sinks
+
 PROGRAMS = 512  # enough to fill a large GPU. With few rows, each one's keys are split to get there
 MOST_SPLITS = 16
 LEAST_TILE = 16  # that tl.dot takes
@@ -22,6 +24,7 @@ def attend(
     scale: float,
     softcap: float | None,
     window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """The attention [rows, heads, value_dim] of each row i on the keys at `slots[starts[i]:stops[i]]`."""
     rows, heads, head_dim = query.shape
@@ -38,7 +41,7 @@ def attend(
         _attend[rows, key_heads, splits](
             *tensors, scale, softcap or 0.0, window or NO_WINDOW, *sizes, *padded_sizes, keys_at_once
         )
-    return (outputs * logsumexps.softmax(-1)[..., None]).sum(2).to(values.dtype)
+    return (outputs * attention_sinks.softmax(logsumexps, sinks)[..., None]).sum(2).to(values.dtype)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from skerry.models.loading import ModelSpec
+from skerry.models.matrices import Matrices
 from skerry.models.policy import Packed, Policy
 
 # A new head must learn far faster than the body under it. With this, an update at a rate of 1e-5 can move a value by
@@ -13,9 +14,9 @@ HEAD_GAIN = 5000
 class Critic(nn.Module):
     """A model that estimates each token's value. Its body is a `Policy`, so it has the same fast paths."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, lent: Matrices | None = None) -> None:
         super().__init__()
-        self.body = Policy(spec)
+        self.body = Policy(spec, lent)
 
         # The language head is never used, so it does not train, unless it is also the input embedding.
         language_head = self.body.model.get_output_embeddings()

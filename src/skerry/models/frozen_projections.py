@@ -24,15 +24,18 @@ class Matrix(NamedTuple):
 
 
 def frozen_projection(
-    linears: Sequence[nn.Linear], kernels: Kernels, piece_rows: int | None = None
+    linears: Sequence[nn.Linear], kernels: Kernels, is_base: bool, piece_rows: int | None = None
 ) -> "FusedProjection":
-    """The kind of projection for these kernels. A packed one is held in pieces of `piece_rows` output features."""
-    if kernels.decode_matmul == "loops":
+    """The kind of projection for these kernels. A packed one is held in pieces of `piece_rows` output features.
+
+    `is_base` says that the layers are the frozen base of a model with an adapter, which must not be copied.
+    """
+    can_stream = kernels.decode_matmul == "loops" and all(torch.is_tensor(linear.weight) for linear in linears)
+    if is_base:
+        return AdaptedProjection(linears, StreamedProjection(linears) if can_stream else None)
+    if can_stream:
         return StreamedProjection(linears)
-    is_packed = kernels.decode_matmul == "onednn"
-    if linears[0].weight.dtype != torch.float32 and any(map(private_apis.has_lora, linears)):
-        return PackedAdaptedProjection(linears) if is_packed else AdaptedProjection(linears)
-    return PackedProjection(linears, piece_rows) if is_packed else FusedProjection(linears)
+    return PackedProjection(linears, piece_rows) if kernels.decode_matmul == "onednn" else FusedProjection(linears)
 
 
 class FusedProjection(Projection):
@@ -61,30 +64,19 @@ class FusedProjection(Projection):
         return [nn.functional.linear(x, weight, bias) for weight, bias in self._matrices]
 
     def _lay_out(self) -> list[Matrix]:
-        weights = self._merged_weights()
-        matrix = self._stack(weights)
-        for weight, view in zip(weights, matrix.weight.split(self._widths), strict=True):
-            weight.data = view  # so that a GPU does not hold the matrix twice
+        matrix = self._stack()
+        for linear, view in zip(self.linears, matrix.weight.split(self._widths), strict=True):
+            linear.weight.data = view  # so that a GPU does not hold the matrix twice
         return [matrix]
 
-    def _stack(self, weights: list[Tensor]) -> Matrix:
+    def _stack(self) -> Matrix:
         """One matrix of the layers' weights, with their biases."""
+        weights: list[Tensor] = [linear.weight for linear in self.linears]
         weight = weights[0]
         if len(weights) > 1:
             weight = torch.cat(weights, out=recurring(weight, (sum(self._widths), weight.shape[1])))
         has_bias = self.linears[0].bias is not None
-        return Matrix(weight, torch.cat([linear.bias for linear in self.linears]) if has_bias else None)
-
-    def _merged_weights(self) -> list[Tensor]:
-        """Each layer's weight with its adapter added in, which decodes as fast as without. Only fp32 holds that sum."""
-        weights: list[Tensor] = []
-        for linear in self.linears:
-            weight: Tensor = linear.weight
-            down, up = lora.factors(linear)
-            if down is not None and up is not None:
-                weight = torch.addmm(weight, up, down, out=recurring(weight, weight.shape))
-            weights.append(weight)
-        return weights
+        return Matrix(weight, torch.cat([linear.bias for linear in self.linears]).to(self._dtype) if has_bias else None)
 
 
 class PackedProjection(FusedProjection):
@@ -98,7 +90,7 @@ class PackedProjection(FusedProjection):
         return [private_apis.packed_linear(x, weight, bias) for weight, bias in self._matrices]
 
     def _lay_out(self) -> list[Matrix]:
-        weight, bias = self._stack(self._merged_weights())
+        weight, bias = self._stack()
         matrices = []
         for start in range(0, len(weight), self._piece_rows):
             rows = slice(start, start + self._piece_rows)
@@ -108,43 +100,39 @@ class PackedProjection(FusedProjection):
 
 
 class AdaptedProjection(FusedProjection):
-    """Layers in bf16, with their adapters kept apart: see `lora.add_base_`. The base is read where it lies."""
+    """Layers whose base is read where it lies, with their adapters kept apart: see `lora.add_base_`.
+
+    `streamed` multiplies by the base, if the loops can.
+    """
+
+    def __init__(self, linears: Sequence[nn.Linear], streamed: "StreamedProjection | None") -> None:
+        super().__init__(linears)
+        self._streamed = streamed
 
     def _products(self, x: Tensor) -> list[Tensor]:
-        down, up, *bases = self._matrices
-        change = nn.functional.linear(nn.functional.linear(x, down.weight), up.weight)
-        return [self._add_bases(change, x, bases)]
-
-    def _add_bases(self, change: Tensor, x: Tensor, bases: list[Matrix]) -> Tensor:
-        for columns, base in zip(change.split_with_sizes(self._widths, -1), bases, strict=True):
-            lora.add_base_(columns, x, base.weight, base.bias)
-        return change
+        down, up = self._matrices
+        if self._streamed and not len(down.weight):
+            return [self._streamed.linear(x)]
+        rows = x.flatten(0, -2)
+        low_rank = nn.functional.linear(rows, down.weight)
+        if self._streamed:
+            output = self._streamed.linear(rows).addmm_(low_rank, up.weight.T)
+        else:
+            output = nn.functional.linear(low_rank, up.weight)
+            for columns, linear in zip(output.split_with_sizes(self._widths, -1), self.linears, strict=True):
+                lora.add_base_(columns, rows, linear.weight, linear.bias)
+        return [output.unflatten(0, x.shape[:-1])]
 
     def _lay_out(self) -> list[Matrix]:
-        """All the layers' adapters as one pair of factors, and then the base."""
+        """All the layers' adapters as one pair of factors."""
         downs = []
         ups = []
         for linear in self.linears:
             down, up = lora.factors(linear)
-            downs.append(linear.weight[:0] if down is None else down)
-            ups.append(linear.weight[:, :0] if up is None else up)
-        factors = [torch.cat(downs), torch.block_diag(*ups)]
-        return [*(Matrix(factor.to(self._dtype), None) for factor in factors), *self._bases()]
-
-    def _bases(self) -> list[Matrix]:
-        return [Matrix(linear.weight, linear.bias) for linear in self.linears]
-
-
-class PackedAdaptedProjection(AdaptedProjection):
-    """An `AdaptedProjection` whose base is packed for oneDNN, which also adds the change to its fp32 sums."""
-
-    def _add_bases(self, change: Tensor, x: Tensor, bases: list[Matrix]) -> Tensor:
-        (base,) = bases
-        return private_apis.packed_linear_add(x, base.weight, base.bias, change)
-
-    def _bases(self) -> list[Matrix]:
-        weight, bias = self._stack([linear.weight for linear in self.linears])
-        return [Matrix(private_apis.pack_linear_weight(weight), bias)]
+            nothing = torch.empty(0, device=linear.weight.device)
+            downs.append(nothing.view(0, linear.in_features) if down is None else down)
+            ups.append(nothing.view(linear.out_features, 0) if up is None else up)
+        return [Matrix(factor.to(self._dtype), None) for factor in (torch.cat(downs), torch.block_diag(*ups))]
 
 
 class StreamedProjection(FusedProjection):
@@ -171,7 +159,6 @@ class StreamedProjection(FusedProjection):
         return super()._products(x)
 
     def _lay_out(self) -> list[Matrix]:
-        weights = self._merged_weights()
-        matrices = [Matrix(weight, linear.bias) for weight, linear in zip(weights, self.linears, strict=True)]
+        matrices = [Matrix(linear.weight, linear.bias) for linear in self.linears]
         self._arrays = [(weight.numpy(), bias) for weight, bias in matrices]
         return matrices

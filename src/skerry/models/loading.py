@@ -1,7 +1,8 @@
 """Loads models, tokenizers and processors through transformers. Code from the hub is never run."""
 
+import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -28,7 +29,7 @@ from transformers import (
 from skerry import private_apis
 from skerry.config import LoraConfig, TrainerConfig
 from skerry.errors import UsageError, first_line, is_out_of_memory, suggestion
-from skerry.workers.allocator import outside_the_heap
+from skerry.models import quantized_files
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 UNSTATED_CONTEXT = 2**20  # for a model that has no limit of its own, such as one without position embeddings
@@ -56,6 +57,20 @@ class ModelSpec:
     shard: Shard | None = None  # such a model cannot run until the ranks have exchanged their layers
     kernels: Literal["auto", "torch"] = "auto"
     freeze_router: bool = False
+    trains_vision: bool = False
+    is_frozen: bool = False  # nothing of it trains: an engine's model, a reference or a teacher
+
+    @property
+    def has_frozen_base(self) -> bool:
+        return self.is_frozen or self.lora is not None
+
+    @property
+    def is_4bit(self) -> bool:
+        return self.lora is not None and self.lora.base == "4bit"
+
+    def reads_layer(self, number: int | None) -> bool:
+        """Whether this process reads a decoder layer, or with None, what is in no layer."""
+        return not self.shard or number is None or number % self.shard.world_size == self.shard.rank
 
     @property
     def context_tokens(self) -> int:
@@ -69,7 +84,7 @@ class ModelSpec:
     def saved_in(self, checkpoint: Path) -> "ModelSpec":
         """This spec, with its trained weights read from a checkpoint."""
         if self.lora:
-            return replace(self, lora=LoraConfig(adapter=str(checkpoint)))
+            return replace(self, lora=LoraConfig(adapter=str(checkpoint), base=self.lora.base))
         return replace(self, name=str(checkpoint))
 
 
@@ -140,7 +155,10 @@ def load_processor(spec: ModelSpec) -> ProcessorMixin | None:
     if spec.vision is None:
         return None
     with _loading(spec.name, "image processor", spec.setting):
-        processor = transformers.AutoProcessor.from_pretrained(spec.name, trust_remote_code=False, **spec.vision)
+        processor_class = transformers.PROCESSOR_MAPPING.get(type(load_config(spec.name)), transformers.AutoProcessor)
+        has_videos = "video_processor" in inspect.signature(processor_class.__init__).parameters
+        processor_class = without_videos(processor_class) if has_videos else transformers.AutoProcessor
+        processor = processor_class.from_pretrained(spec.name, trust_remote_code=False, **spec.vision)
 
     known = {*vars(processor), *dir(processor.image_processor)}
     unknown = spec.vision.keys() - known
@@ -185,33 +203,57 @@ def load_adapter_template(adapter: str) -> str | None:
     return template if isinstance(template, str) else None
 
 
-@outside_the_heap()
-def load_model(spec: ModelSpec) -> PreTrainedModel:
-    """The model in fp32 on its device, with no adapter.
+def load_model(spec: ModelSpec, without: Callable[[PreTrainedModel], Iterable[str]] | None = None) -> PreTrainedModel:
+    """The model in fp32 on the CPU, with no adapter.
 
-    It is in eval mode for good: with dropout, the trainer would not score what was sampled.
+    It is in eval mode for good: with dropout, the trainer would not score what was sampled. The tensors that `without`
+    names are not read, nor are other ranks' layers. They have their shapes, but take no memory.
     """
-    moved_later: set[nn.Module] = set()
-    if spec.shard:
-        model = _read_shard(spec, spec.shard)
-        # Sharding moves the layers to the device, one at a time.
-        for layer in decoder_layers(model).values():
-            moved_later.update(layer.modules())
-    else:
-        model = _read(spec)
+    if not (spec.shard or without):
+        return _read(spec, torch.float32, []).eval()
 
+    shapes = load_on_meta(spec)
+    skipped = list(without(shapes)) if without else []
+    for number, (layer_name, layer) in enumerate(decoder_layers(shapes).items()):
+        if not spec.reads_layer(number):
+            skipped += [name for name, _ in [*layer.named_parameters(layer_name), *layer.named_buffers(layer_name)]]
+    model = _read(spec, torch.float32, skipped)
+
+    # A meta tensor cannot be given data later, so each becomes one zero that is viewed in the whole shape.
+    stand_ins: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
     for module in model.modules():
-        if module in moved_later:
-            continue
-        for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
-            # A copy, because tensors mapped from a file are unaligned, which changes rounding on a CPU.
-            tensor.data = tensor.data.to(spec.device, copy=True)
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if tensor.is_meta:
+                empty = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+                stand_in = nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty
+                setattr(module, name, stand_ins.setdefault(tensor, stand_in))
     return model.eval()
 
 
+def read_only(spec: ModelSpec, names: Collection[str], dtype: torch.dtype) -> PreTrainedModel:
+    """The model in which only these parameters are read. They stay mapped if the files hold them in `dtype`."""
+    shapes = load_on_meta(spec)
+    wanted = {shapes.get_parameter(name) for name in names}
+    return _read(
+        spec, dtype, [name for name, each in shapes.named_parameters(remove_duplicate=False) if each not in wanted]
+    )
+
+
+def move_to_device(model: PreTrainedModel, spec: ModelSpec, but: Collection[object]) -> None:
+    """Move a model's tensors from the CPU. With several ranks, sharding moves the decoder layers, one at a time."""
+    moved_later = {module for layer in decoder_layers(model).values() for module in layer.modules() if spec.shard}
+    for module in model.modules():
+        for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+            if module not in moved_later and tensor not in but:
+                # A copy, because tensors mapped from a file are unaligned, which changes rounding on a CPU.
+                tensor.data = tensor.data.to(spec.device, copy=True)
+
+
 def load_on_meta(spec: ModelSpec) -> PreTrainedModel:
-    """The model on the meta device: its shapes, without its weights."""
-    return _read(spec, device_map="meta")
+    """The model on the meta device: its shapes, from its config alone."""
+    config = load_config(spec.name, spec.setting)
+    with _loading(spec.name, "config", spec.setting), torch.device("meta"):
+        return _auto_class(spec).from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
 def decoder_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -239,39 +281,33 @@ def _loading(name: str, what: str, setting: str) -> Iterator[None]:
         ) from error
 
 
-def _read(spec: ModelSpec, device_map: str | dict[str, str] | None = None) -> PreTrainedModel:
-    auto_class = AutoModelForCausalLM if spec.vision is None else AutoModelForImageTextToText
-    softcap = getattr(load_config(spec.name).get_text_config(), "attn_logit_softcapping", None)
+def _auto_class(spec: ModelSpec) -> Any:
+    return AutoModelForCausalLM if spec.vision is None else AutoModelForImageTextToText
+
+
+def _read(spec: ModelSpec, dtype: torch.dtype, skipped: list[str]) -> PreTrainedModel:
+    config = load_config(spec.name, spec.setting)
+    softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    widening = quantized_files.loading_arguments(config, f'{spec.setting} = "{spec.name}"')
     with _loading(spec.name, "weights", spec.setting):
-        model, report = auto_class.from_pretrained(
+        model, report = _auto_class(spec).from_pretrained(
             spec.name,
-            dtype=torch.float32,
-            device_map=device_map,
+            dtype=dtype,
+            device_map=private_apis.device_map_that_skips(skipped),
             attn_implementation="eager" if softcap else None,  # sdpa cannot soft-cap
             trust_remote_code=False,
             use_kernels=False,  # they are code from the hub too
             output_loading_info=True,
+            **widening,
         )
         if report["missing_keys"]:
             raise ValueError(f"{min(report['missing_keys'])} is missing, and would be random")
-    return model
-
-
-def _read_shard(spec: ModelSpec, shard: Shard) -> PreTrainedModel:
-    """The model with only this rank's layers read. The other layers' tensors have their shapes, but take no memory."""
-    skipped: list[str] = []
-    for number, (layer_name, layer) in enumerate(decoder_layers(load_on_meta(spec)).items()):
-        if number % shard.world_size != shard.rank:
-            skipped += [name for name, _ in layer.named_parameters(layer_name)]
-            skipped += [name for name, _ in layer.named_buffers(layer_name)]
-
-    model = _read(spec, private_apis.device_map_that_skips(skipped))
     private_apis.check_skipped(model, skipped)
-
-    # A meta tensor cannot be given data later, so each becomes one zero that is viewed in the whole shape.
-    for module in model.modules():
-        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            if tensor.is_meta:
-                empty = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
-                setattr(module, name, nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty)
     return model
+
+
+def without_videos(processor_class: Any) -> Any:
+    """A processor class that loads no part for videos. That part needs torchvision, and Skerry gives it none."""
+    attributes = [name for name in processor_class.get_attributes() if name != "video_processor"]
+    overrides = {"get_attributes": classmethod(lambda _: attributes), "video_processor": None}
+    return type(processor_class.__name__, (processor_class,), overrides)

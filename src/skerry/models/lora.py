@@ -1,20 +1,22 @@
 """LoRA adapters, through peft. It is imported only when needed, since that takes seconds."""
 
-import copy
-import functools
+import importlib
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Conv1D, PreTrainedModel
 
 from skerry import private_apis
-from skerry.attention.interface import compute_dtype
 from skerry.config import LoraConfig
 from skerry.errors import UsageError, first_line, suggestion
-from skerry.models import whole_model
+from skerry.kernels import quantized, torch_rows
+from skerry.kernels.quantized import Matrix
+from skerry.models import experts, recurrent, whole_model
 from skerry.models.loading import ModelSpec
 from skerry.models.routers import routers
 
@@ -23,30 +25,20 @@ if TYPE_CHECKING:
 
 ALL_LINEAR = "all-linear"  # peft's word for the default targets
 ADAPTER_NAME = "default"  # peft's name for a model's only adapter
+CHANGES_MORE = "changes more than linear layers and experts, such as {}"
+MAMBA_FAMILIES = ("nemotron_h", "falcon_h1")  # peft refuses to adapt the `out_proj` of their Mamba layers
 
 
 def attach(model: PreTrainedModel, spec: ModelSpec, names: whole_model.Names | None) -> "PeftModel":
     """Add the adapter to `model` in place, and freeze all else. Returns peft's wrapper of the model."""
     assert spec.lora is not None
     if spec.lora.adapter is None:
-        adapter = _new_adapter(model, spec.lora, spec.seed)
-    else:
-        adapter = _load_adapter(model, spec.lora.adapter, names)
-
-    for layer in model.modules():
-        if private_apis.has_lora(layer):
-            layer.forward = functools.partial(_adapted_forward, layer)
-    return adapter.eval()
+        return _new_adapter(model, spec, spec.lora).eval()
+    return _load_adapter(model, spec.lora.adapter, names).eval()
 
 
-def attach_copy(model: PreTrainedModel, adapter: "PeftModel") -> None:
-    """Add a copy of another model's adapter to `model`, in place."""
-    import peft
-
-    with warnings.catch_warnings(action="ignore"):
-        wrapper = peft.get_peft_model(model, copy.deepcopy(adapter.peft_config[ADAPTER_NAME]))
-    state = peft.get_peft_model_state_dict(adapter, save_embedding_layers=False)
-    peft.set_peft_model_state_dict(wrapper, state)
+def is_adapted_linear(module: nn.Module) -> bool:
+    return private_apis.has_lora(module) and private_apis.is_lora_linear(module)
 
 
 def factors(linear: nn.Module) -> tuple[Tensor, Tensor] | tuple[None, None]:
@@ -57,9 +49,38 @@ def factors(linear: nn.Module) -> tuple[Tensor, Tensor] | tuple[None, None]:
     return weights.down, weights.up * weights.scaling
 
 
-def is_transposed(layer: nn.Module) -> bool:
-    """Whether an adapted layer's weight is [in_features, out_features], as in GPT-2."""
-    return private_apis.lora_weights(layer, ADAPTER_NAME).is_base_transposed
+def expert_factors(
+    wrapper: nn.Module, whole: Callable[[Tensor], Tensor] = lambda tensor: tensor
+) -> tuple[Tensor, Tensor]:
+    """An adapter of stacked experts as down [experts, rank, in_features] and up [experts, out_features, rank]."""
+    base, name = private_apis.adapted_parameter(wrapper)  # type: ignore[misc]
+    count = getattr(base, name).shape[0]
+    down, up, scaling, _ = private_apis.lora_weights(wrapper, ADAPTER_NAME)
+    return whole(down).unflatten(0, (count, -1)), (whole(up) * scaling).unflatten(1, (-1, count)).permute(2, 0, 1)
+
+
+def base_weight(linear: nn.Module) -> Matrix:
+    """A linear layer's weight as [out_features, in_features]. GPT-2 holds it the other way."""
+    weight: Any = linear.weight
+    is_transposed = private_apis.has_lora(linear) and private_apis.lora_weights(linear, ADAPTER_NAME).is_base_transposed
+    return weight.T if is_transposed else weight
+
+
+def change_of(model: PreTrainedModel, name: str, whole: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """What the adapter adds to the base's parameter of this name. `whole` gathers a factor that is sharded."""
+    place, _, attribute = name.rpartition(".")
+    module = model.get_submodule(place)
+    if is_adapted_linear(module) and attribute == "weight":
+        down, up, scaling, is_base_transposed = private_apis.lora_weights(module, ADAPTER_NAME)
+        change = (whole(up) * scaling) @ whole(down)
+        return change.T.contiguous() if is_base_transposed else change
+
+    for wrapper in module.modules():
+        target = private_apis.adapted_parameter(wrapper)
+        if target and target[1] == attribute and private_apis.has_lora(module):
+            down, up = expert_factors(wrapper, whole)
+            return down.mT @ up.mT if target[0].is_transposed else up @ down
+    return None
 
 
 def is_factor(parameter_name: str) -> bool:
@@ -75,7 +96,7 @@ def name_without_adapter(parameter_name: str) -> str:
 def add_base_(
     change: Tensor,  # [tokens, out_features]
     x: Tensor,  # [tokens, in_features]
-    weight: Tensor,  # [out_features, in_features]
+    weight: Matrix,  # [out_features, in_features]
     bias: Tensor | None,
 ) -> Tensor:
     """Add a linear layer's output to the `change` that its adapter makes, in place.
@@ -83,17 +104,16 @@ def add_base_(
     A young adapter's change is smaller than a step of bf16, so adding it to rounded weights or to a rounded output
     erases it. In this order it enters the product's fp32 sum, before anything is rounded.
     """
-    change.addmm_(x, weight.to(x.dtype).T)
+    for rows, piece in quantized.pieces(weight, x.dtype):
+        change[:, rows].addmm_(x, piece.T)
     return change if bias is None else change.add_(bias)
 
 
 def rank(config: LoraConfig) -> int:
     """The largest rank of any layer's adapter."""
-    import peft
-
     if not config.adapter:
         return config.rank or 0
-    stored = peft.LoraConfig.from_pretrained(config.adapter)
+    stored = _import_peft().LoraConfig.from_pretrained(config.adapter)
     return max([stored.r, *stored.rank_pattern.values()])
 
 
@@ -105,36 +125,45 @@ def save(adapter: "PeftModel", tensors: dict[str, Tensor], folder: Path) -> None
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
 
 
-def _adapted_forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    """An adapted layer's forward. peft's own adds the change to the rounded output: see `add_base_`."""
-    down, up, scaling, is_base_transposed = private_apis.lora_weights(layer, ADAPTER_NAME)
-    up = up * scaling
-    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))  # [tokens, in_features]
-    change = nn.functional.linear(nn.functional.linear(rows, down), up)  # [tokens, out_features]
-
-    weight = layer.weight.T if is_base_transposed else layer.weight
-    return add_base_(change, rows, weight, layer.bias).unflatten(0, x.shape[:-1])
+def _import_peft() -> ModuleType:
+    if quantized.has_bitsandbytes():
+        quantized.bitsandbytes()  # before peft imports it, which would let it fetch a kernel
+    return importlib.import_module("peft")
 
 
-def _new_adapter(model: PreTrainedModel, config: LoraConfig, seed: int) -> "PeftModel":
-    import peft
-
-    targets = _target_layers(model, config.targets)
-    settings = peft.LoraConfig(task_type="CAUSAL_LM", r=config.rank, lora_alpha=config.alpha, target_modules=targets)
+def _new_adapter(model: PreTrainedModel, spec: ModelSpec, config: LoraConfig) -> "PeftModel":
+    peft = _import_peft()
+    targets = _target_layers(model, config.targets, spec.trains_vision)
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha,
+        target_modules=targets,
+        target_parameters=_expert_matrices(model) if config.experts else None,
+    )
     # peft warns that GPT-2's weights are transposed.
     with torch.random.fork_rng(devices=()), warnings.catch_warnings(action="ignore"):
         # The engine and the trainer each make the adapter, and must get the same.
-        torch.default_generator.manual_seed(seed)
-        return peft.get_peft_model(model, settings)
+        torch.default_generator.manual_seed(spec.seed)
+        adapter = peft.get_peft_model(model, settings)
+    # peft has shortened the names. Loading them, it would take a shared expert's "down_proj" for every expert's.
+    settings.target_modules = set(targets)
+    return adapter
 
 
 def _load_adapter(model: PreTrainedModel, folder: str, names: whole_model.Names | None) -> "PeftModel":
-    import peft
+    def refusal(problem: str) -> UsageError:
+        return UsageError(f'lora.adapter = "{folder}" {problem}. Merge it, and give the result as model.')
 
+    peft = _import_peft()
     try:
         with warnings.catch_warnings(), whole_model.adapter_with_text_names(folder, names) as renamed:
             warnings.filterwarnings("error", "Found missing adapter keys")
             warnings.filterwarnings("ignore", ".* to a meta parameter")  # of a model that is built for its shapes
+            # peft would write these into the base, which is not there yet.
+            for key in peft.load_peft_weights(renamed, device="cpu"):
+                if key.endswith(".weight") and not is_factor(key):
+                    raise refusal(CHANGES_MORE.format(key.removeprefix(whole_model.IN_PEFT)))
             adapter = peft.PeftModel.from_pretrained(model, renamed, is_trainable=True, torch_device="cpu")
     except UsageError:
         raise
@@ -145,20 +174,23 @@ def _load_adapter(model: PreTrainedModel, folder: str, names: whole_model.Names 
 
     problem = _why_unsupported(adapter)
     if problem:
-        raise UsageError(f'lora.adapter = "{folder}" {problem}. Merge it, and give the result as model.')
+        raise refusal(problem)
     return adapter
 
 
-def _target_layers(model: PreTrainedModel, wanted: list[str]) -> list[str]:
+def _target_layers(model: PreTrainedModel, wanted: list[str], with_tower: bool) -> list[str]:
     """The whole names of the layers to adapt: those whose names end as `wanted` says, or all but routers.
 
-    Whole names, so that a vision tower's layers of the same name are left alone.
+    Whole names, so that a vision tower's layers of the same name are left alone, unless it is `with_tower`.
     """
-    in_decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    adaptable = set((model if with_tower else model.get_decoder()).modules()) - {model.get_output_embeddings()}
+    if model.config.model_type in MAMBA_FAMILIES:
+        mixers = recurrent.mixers(model.get_decoder(), torch_rows)
+        adaptable -= {mixer.module.out_proj for mixer in mixers}
     linears = {
         name: module
         for name, module in model.named_modules()
-        if module in in_decoder and type(module) in (nn.Linear, Conv1D)
+        if module in adaptable and type(module) in (nn.Linear, Conv1D)
     }
     if not wanted or wanted == [ALL_LINEAR]:
         in_routers = {module for router in routers(model) for module in router.modules()}
@@ -171,6 +203,18 @@ def _target_layers(model: PreTrainedModel, wanted: list[str]) -> list[str]:
                 f'lora.targets: no linear layer "{target}" (found: {", ".join(known)}).{suggestion(target, known)}'
             )
     return [name for name in linears if any(_matches(name, target) for target in wanted)]
+
+
+def _expert_matrices(model: PreTrainedModel) -> list[str]:
+    names = [
+        f"{name}.{matrix}"
+        for name, module in model.named_modules()
+        if experts.is_experts(module)
+        for matrix in experts.matrix_names(module)
+    ]
+    if not names:
+        raise UsageError("lora.experts = true, but the model has no experts that are stacked in one tensor.")
+    return names
 
 
 def _matches(layer_name: str, target: str) -> bool:
@@ -190,11 +234,13 @@ def _why_unsupported(adapter: "PeftModel") -> str | None:
         if parameter.requires_grad and not name.endswith(factor_endings):
             others.append(name)
     for name, layer in model.named_modules():
-        if private_apis.has_lora(layer) and not private_apis.is_lora_linear(layer):
+        base, matrix = private_apis.adapted_parameter(layer) or (layer, "")
+        is_of_experts = experts.is_experts(base) and matrix in experts.matrix_names(base)
+        if private_apis.has_lora(layer) and not is_adapted_linear(layer) and not is_of_experts:
             others.append(name)
     if private_apis.has_lora(model.get_output_embeddings()):
         others.append("the head")
 
     if others:
-        return f"changes more than the decoder's linear layers, such as {others[0]}"
+        return CHANGES_MORE.format(others[0])
     return None

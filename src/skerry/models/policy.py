@@ -1,7 +1,7 @@
 """The policy: a transformers model whose forward scores the tokens of a prefix tree."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,14 +16,15 @@ from transformers.utils import ModelOutput
 from skerry.attention import shared_prefix
 from skerry.attention.interface import Attention
 from skerry.attention.prefix_tree import PrefixTree
-from skerry.attention.shared_prefix import SharedPrefix, SharedPrefixAttention
+from skerry.attention.shared_prefix import Prefilled, SharedPrefix, SharedPrefixAttention
 from skerry.kernels.choice import NAMES, PLAIN_TORCH, Kernels, choose_kernels
 from skerry.kernels.common import Ints
 from skerry.kernels.report import KernelReport
-from skerry.models import layer, verify
+from skerry.models import layer, recurrent, verify
 from skerry.models.builder import build_model
 from skerry.models.head import LOG_PROB_FLOOR, LogitTransform, chunked_logprobs
 from skerry.models.loading import DTYPES, ModelSpec
+from skerry.models.matrices import Matrices
 from skerry.models.projections import Projection
 from skerry.models.vision import Vision
 from skerry.workers.allocator import tune_memory
@@ -44,6 +45,7 @@ class Packed:
     images: Mapping[str, bytes]  # by digest
     prefix: SharedPrefix | None = None  # it holds the tree's first nodes, none of which is a parent
     opens: SharedPrefix | None = None  # the prefix that this tree is, if its forward is to open one
+    recomputes: bool = False  # whether it runs with activation checkpointing. It then has no `prefix`
 
 
 class Scores(NamedTuple):
@@ -53,17 +55,28 @@ class Scores(NamedTuple):
     entropy: Tensor  # [targets], of the distribution that the token is drawn from
 
 
+@dataclass
+class _Switch:
+    is_on: bool = False
+
+
+def _run_layer(checkpointing: _Switch, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return (
+        checkpoint(forward, *args, use_reentrant=False, **kwargs) if checkpointing.is_on else forward(*args, **kwargs)
+    )
+
+
 class Policy(nn.Module):
     """A language model, on the fast paths that it has passed the start-up check for (see verify.py).
 
     It is the root module for FSDP, so one forward runs both the model's body and its head.
     """
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, lent: Matrices | None = None) -> None:
         super().__init__()
         if spec.device == "cpu":
             tune_memory()
-        self.trainable = build_model(spec)
+        self.trainable = build_model(spec, lent)
         self.model = self.trainable.model
         self.processor = self.trainable.processor
         self.device = torch.device(spec.device)
@@ -71,11 +84,12 @@ class Policy(nn.Module):
         self.vision = Vision(self.model, self.processor) if self.processor else None
 
         config = self.model.config.get_text_config()
+        self.state_bytes = recurrent.state_bytes(self.model.get_decoder())  # of one sequence. 0 unless it is hybrid
         self.rope_switch = verify.rope_switch(config)
         self.kernels = choose_kernels(spec.kernels, self.device, self.dtype, config)
         self.why_plain: str | None = None  # how those kernels failed the check, if they did
         self.why_unshared: str | None = "it has not been checked yet"
-        self.checkpoints_activations = False
+        self._checkpointing = _Switch()
         self.prefilled: SharedPrefix | None = None  # whoever changes the weights without a forward must drop it
         self._logit_transform: LogitTransform | None = None  # None if the head cannot be computed in chunks
         self._projections: list[Projection] = []  # of the fused layers
@@ -92,15 +106,20 @@ class Policy(nn.Module):
         return self.why_unshared is None
 
     @property
+    def has_grid_positions(self) -> bool:
+        """Whether a token has three position ids, for time, height and width, as in Qwen-VL."""
+        return self.vision is not None and hasattr(self.model.base_model, "get_rope_index")
+
+    @property
     def kernel_report(self) -> KernelReport:
         fallback = None
         if self.why_plain:
             fallback = f"Skerry's kernels failed the start-up check: {self.why_plain}. It runs on plain torch."
         return KernelReport(tuple(self._describe_kernels()), fallback)
 
-    def weights(self, frozen_too: bool = False) -> Iterator[tuple[str, Tensor]]:
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The parameters that train, by name, tied ones once."""
-        return self.trainable.weights(frozen_too)
+        return self.trainable.weights()
 
     def tensor(self, values: ArrayLike) -> Tensor:
         """The values on the model's device."""
@@ -148,17 +167,25 @@ class Policy(nn.Module):
                 output = self.model(**inputs)
         return output.logits.float(), output
 
-    def prefill(self, ids: Ints, images: Mapping[str, bytes]) -> list[Tensor]:
+    def prefill(self, ids: Ints, images: Mapping[str, bytes]) -> Prefilled:
         """Compute a prefix for the engine, and keep the work for the next forward with gradients.
 
-        Returns each layer's keys and then its values, which the caller must not change.
+        The caller must not change the tensors.
         """
         self.prefilled = None
         prefix = SharedPrefix(ids, None)
         with torch.inference_mode(False), torch.enable_grad():
             self._open(prefix, images)
         self.prefilled = prefix
-        return [tensor.detach().to(self.dtype) for tensor in prefix.detached_kv]
+        keys_and_values = [tensor.detach().to(self.dtype) for tensor in prefix.detached.keys_and_values]
+        return Prefilled(keys_and_values, [state.detach() for state in prefix.detached.states])
+
+    def positions(self, tree: PrefixTree, images: Mapping[str, bytes]) -> Ints:
+        """The position id of each node: [nodes], or [3, nodes] if images have theirs on a grid."""
+        if not (self.vision and images and self.has_grid_positions):
+            return tree.positions()
+        own = zip(tree.sequences, tree.shared, strict=True)
+        return np.concatenate([self.vision.positions(np.asarray(ids), images)[:, shared:] for ids, shared in own], 1)
 
     def inputs(
         self, ids: Ints, positions: Ints, attention: Attention | None, images: Mapping[str, bytes]
@@ -171,7 +198,7 @@ class Policy(nn.Module):
             with self._autocast():
                 inputs = self.vision.embedded_inputs(ids, images)
         if attention is not None:
-            inputs |= {"position_ids": self.tensor(positions)[None], "skerry_attention": attention}
+            inputs |= {"position_ids": self.tensor(positions).unsqueeze(-2), "skerry_attention": attention}
         return inputs | {"use_cache": False}
 
     # Setting up
@@ -191,6 +218,8 @@ class Policy(nn.Module):
     def use_kernels(self, kernels: Kernels) -> None:
         """Run on these kernels from now on."""
         self.kernels = kernels
+        for mixer in recurrent.mixers(self.model.get_decoder(), kernels.row_kernels):
+            mixer.module.forward = mixer
         layer.unfuse_layers(self.model)
         self._projections = []
         if kernels.fuses_layers and self.shares_prefixes:
@@ -201,20 +230,12 @@ class Policy(nn.Module):
         self.why_plain = reason
         self.use_kernels(PLAIN_TORCH)
 
-    def compact(self) -> None:
-        """Store frozen linear layers in the compute type. They are used in no other, so no result changes."""
-        embedding = self.model.get_input_embeddings().weight
-        for module in self.model.get_decoder().modules():
-            if type(module) is nn.Linear and not module.weight.requires_grad and module.weight is not embedding:
-                module.weight.data = module.weight.data.to(self.dtype)
-
-    def checkpoint_activations(self) -> None:
-        """Compute each layer again in the backward pass. Call it after the last `use_kernels`."""
-        self.checkpoints_activations = True
+    def allow_checkpointing(self) -> None:
+        """Let a forward compute each layer again in its backward pass. Call it after the last `use_kernels`."""
         # transformers' own switch works only in train mode, which would bring dropout back.
         for module in self.model.modules():
             if isinstance(module, GradientCheckpointingLayer):
-                module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+                module.forward = functools.partial(_run_layer, self._checkpointing, module.forward)
 
     def _make_projection(self, linears: list[nn.Linear]) -> Projection:
         return Projection(linears)
@@ -224,6 +245,8 @@ class Policy(nn.Module):
             yield f"attention: {NAMES[self.kernels.attention]}, with prefixes shared"
         else:
             yield f"attention: the model's own, with no prefix shared, because {self.why_unshared}"
+        if self.shares_prefixes and self.state_bytes:
+            yield f"recurrent layers: {NAMES[self.kernels.scan]}, with prefixes shared"
         rows = NAMES[self.kernels.rows]
         yield f"layers: Skerry's fused forward, on {rows}" if self._projections else "layers: the model's own forward"
         yield from self._describe_head()
@@ -249,9 +272,11 @@ class Policy(nn.Module):
         nodes = self.tensor(distinct_parents)
         attention = None
         if self.shares_prefixes:
-            attention = SharedPrefixAttention(tree, self.kernels, prefix, packed.opens)
+            attention = SharedPrefixAttention(tree, self.kernels, self.device, prefix, packed.opens)
             attention.read_rows = nodes
-        inputs = self.inputs(tree.tokens()[skipped:], tree.positions()[skipped:], attention, packed.images)
+        self._checkpointing.is_on = packed.recomputes
+        positions = self.positions(tree, packed.images)[..., skipped:]
+        inputs = self.inputs(tree.tokens()[skipped:], positions, attention, packed.images)
         return inputs, nodes, self.tensor(rows)
 
     def _open(self, prefix: SharedPrefix, images: Mapping[str, bytes]) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from skerry.attention.interface import compute_dtype
+from skerry.kernels import quantized
+from skerry.kernels.quantized import Matrix, Quantized
 from skerry.models import lora
 
 Prepare = Callable[..., Tensor]  # makes the layers' input [tokens, in_features], cheaply: a norm, or a gate
@@ -29,8 +31,14 @@ class Projection:
 
     def __call__(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
         """Each layer's output [tokens, out_features]."""
-        parameters = [part for linear in self.linears for part in (linear.weight, linear.bias, *lora.factors(linear))]
-        return _Project.apply(prepare, len(inputs), *inputs, *parameters)
+        layers = [(lora.base_weight(linear), linear.bias, *lora.factors(linear)) for linear in self.linears]
+        return _Project.apply(prepare, len(inputs), *inputs, *(part for layer in layers for part in layer))
+
+
+def linear_forward(linear: Any, x: Tensor) -> Tensor:
+    """A frozen linear layer's `forward`. peft's own adds a change to the rounded output: see `lora.add_base_`."""
+    (output,) = Projection([linear])(lambda rows: rows, x.reshape(-1, x.shape[-1]))
+    return output.unflatten(0, x.shape[:-1])
 
 
 def _by_layer(parts: Sequence[Any]) -> list[Sequence[Any]]:
@@ -41,28 +49,31 @@ class _Project(torch.autograd.Function):
     """`tensors` are the inputs of `prepare`, and then each layer's tensors."""
 
     @staticmethod
-    def forward(ctx: Any, prepare: Prepare, input_count: int, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, prepare: Prepare, input_count: int, *tensors: Matrix | None) -> tuple[Tensor, ...]:
         x = prepare(*tensors[:input_count])
         x = x.to(compute_dtype(x))
         outputs = []
         low_ranks: list[Tensor | None] = []  # each adapter's [tokens, rank]
         for weight, bias, down, up in _by_layer(tensors[input_count:]):
-            if down is None:
-                low_rank = None
-                output = nn.functional.linear(x, weight, bias)
-            else:
+            low_rank = None
+            if down is not None:
                 low_rank = nn.functional.linear(x, down)
                 output = lora.add_base_(nn.functional.linear(low_rank, up), x, weight, bias)
+            elif quantized.is_narrower(weight, x.dtype):
+                output = lora.add_base_(x.new_zeros(len(x), weight.shape[0]), x, weight, bias)
+            else:
+                output = nn.functional.linear(x, weight, bias)
             low_ranks.append(low_rank)
             outputs.append(output)
-        ctx.save_for_backward(*tensors, *low_ranks)
+        ctx.quantized = {place: each for place, each in enumerate(tensors) if isinstance(each, Quantized)}
+        ctx.save_for_backward(*(None if isinstance(each, Quantized) else each for each in tensors), *low_ranks)
         ctx.prepare = prepare
         ctx.input_count = input_count
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
+        saved = [ctx.quantized.get(place, tensor) for place, tensor in enumerate(ctx.saved_tensors)]
         inputs = [tensor.detach().requires_grad_() for tensor in saved[: ctx.input_count]]
         layers = _by_layer(saved[ctx.input_count : -len(grads)])
         low_ranks = saved[-len(grads) :]
@@ -83,8 +94,9 @@ class _Project(torch.autograd.Function):
                 grad_weight = grad.T @ x
             grad_bias = grad.sum(0) if bias_trains else None
 
-            weight = weight.to(x.dtype)
-            grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
+            for rows, piece in quantized.pieces(weight, x.dtype):
+                grad_x = grad[:, rows] @ piece if grad_x is None else grad_x.addmm_(grad[:, rows], piece)
+            assert grad_x is not None
             if down is not None:
                 grad_low_rank = grad @ up.to(x.dtype)
                 grad_x.addmm_(grad_low_rank, down.to(x.dtype))

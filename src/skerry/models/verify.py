@@ -6,9 +6,10 @@
    give what they give in plain torch. If not, the kernels are given up.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from skerry import private_apis
 from skerry.attention import interface
 from skerry.attention.prefix_tree import PrefixTree
-from skerry.attention.tree import TreeAttention
+from skerry.attention.shared_prefix import SharedPrefixAttention
 from skerry.errors import first_line, is_out_of_memory
 from skerry.kernels.choice import PLAIN_TORCH, Kernels
 from skerry.models.head import LogitTransform
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
 PROBE_WINDOW = 5
 # Two branches and a second root, all longer than the window.
 PROBE_SEQUENCES = [[3, 9, 4, 7, 1, 8, 2, 6, 5, 10], [3, 9, 4, 7, 11, 5, 12, 1, 9, 2], [6, 2, 12, 8, 3, 10, 4, 11, 7, 1]]
-SHAREABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
+ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+SHAREABLE_LAYER_TYPES = ATTENTION_LAYER_TYPES | {"linear_attention", "conv", "mlp", "moe"}
 LOGIT_TOLERANCE = 2e-4  # of the largest logit
 # Of a result's norm. In bf16, rounding alone can send a token to another expert, so only a gross fault shows.
 KERNEL_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.5}
@@ -163,21 +165,22 @@ def _own_logits(policy: "Policy") -> OwnLogits:
 def _problem_with_packing(policy: "Policy", body: PreTrainedModel, kernels: Kernels, expected: OwnLogits) -> str | None:
     """Run the probes as prefix trees on these kernels, and say what goes wrong."""
 
-    def packed_logits(tree: PrefixTree, inputs: dict[str, Tensor]) -> Tensor:
-        positions = policy.tensor(tree.positions())[None]
-        attention = TreeAttention(tree, kernels)
+    def packed_logits(tree: PrefixTree, inputs: dict[str, Any], images: dict[str, bytes]) -> Tensor:
+        positions = policy.tensor(policy.positions(tree, images)).unsqueeze(-2)
+        attention = SharedPrefixAttention(tree, kernels, policy.device)
         logits = policy.model(**inputs, position_ids=positions, skerry_attention=attention, use_cache=False).logits
         return logits[0, policy.tensor(np.stack(list(tree.paths())))]
 
     try:
         body.set_attn_implementation(interface.NAME)
+        kernels = dataclasses.replace(kernels, scan="torch")  # the other computes in bf16, so it waits for check 2
         policy.use_kernels(kernels)
         tree = probe_tree()
-        if not _logits_agree(packed_logits(tree, {"input_ids": policy.tensor(tree.tokens())[None]}), expected.text):
+        if not _logits_agree(packed_logits(tree, {"input_ids": policy.tensor(tree.tokens())[None]}, {}), expected.text):
             return "packing changes its logits"
         if policy.vision and expected.image is not None:
             ids, images = policy.vision.example()
-            logits = packed_logits(PrefixTree([ids]), policy.vision.embedded_inputs(ids, images))
+            logits = packed_logits(PrefixTree([ids]), policy.vision.embedded_inputs(ids, images), images)
             if not _logits_agree(logits, expected.image):
                 return "its image tokens have positions or attention of their own"
     except Exception as error:

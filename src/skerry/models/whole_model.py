@@ -94,6 +94,12 @@ def _write_adapter(
     save_file(renamed, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
     layers = {re.sub(r"\.lora_.*", "", _without_peft(key)) for key in renamed}
+    if parameters := config.get("target_parameters"):
+        assert isinstance(parameters, list)
+        parameters = [rename(name) for name in parameters]
+        holders = tuple(name.rpartition(".")[0] for name in parameters)
+        layers = {layer for layer in layers if not layer.replace(".base_layer", "").endswith(holders)}
+        config = config | {"target_parameters": parameters}
     config = config | {"target_modules": sorted(layers), "exclude_modules": None}
     config |= {"layers_to_transform": None, "layers_pattern": None}
     for setting in ("rank_pattern", "alpha_pattern"):

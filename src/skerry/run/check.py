@@ -104,15 +104,16 @@ class Check:
 
     def _report_memory(self, longest_prompt: int) -> None:
         spec = self._files.spec
-        parts = memory.estimate(self._config, spec, longest_prompt)
-        needed = sum(parts.values())
         present = psutil.virtual_memory().total if spec.device == "cpu" else torch.cuda.mem_get_info(spec.device)[1]
+        has_engine = self._config.engine.backend == "embedded"
+        estimate = memory.estimate(self._config, spec, longest_prompt, present, has_engine)
+        needed = estimate.total
         self._heading(
             f"Memory: about {needed / 1e9:.1f} GB of the {present / 1e9:.0f} GB on {spec.device}, in {spec.precision}"
         )
-        self._say(", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size))
+        self._say(", ".join(f"{name} {size / 1e9:.1f}" for name, size in estimate.parts.items()))
         if needed > present:
-            self._say("That will not fit. Set lora.rank, or lower trainer.micro_batch_tokens.", "yellow")
+            self._say("That will not fit. `skerry plan` finds settings with which it would.", "yellow")
 
     def _prompt_tokens(self, task: Task, limit: int) -> int | None:
         """The length of a task's first prompt, or None if only running the agent would tell."""

@@ -16,6 +16,7 @@ from skerry.engines.embedded.scheduler import BatchScheduler
 from skerry.engines.protocol import Engine
 from skerry.errors import RunError
 from skerry.models.loading import ModelSpec, choose_device, choose_precision
+from skerry.models.matrices import Matrices
 from skerry.training.distributed.launch import ranks_here
 from skerry.workers.rpc import ProcessClient, RpcClient, ThreadClient, WorkerDied, WorkerError
 from skerry.workers.stop_signal import StopSignal
@@ -32,12 +33,20 @@ class RunContext:
 
 
 async def start_embedded(
-    config: Config, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, version: int, context: RunContext
+    config: Config,
+    spec: ModelSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    version: int,
+    context: RunContext,
+    lent: Matrices | None = None,
 ) -> Engine:
-    """Load the model of `spec` into an embedded engine. Its tokens carry `version` until the first `load`."""
+    """Load the model of `spec` into an embedded engine. Its tokens carry `version` until the first `load`.
+
+    A colocated one is built on the `lent` matrices.
+    """
     core: RpcClient[BatchScheduler]
     if config.engine.placement == "colocated":
-        core = await ThreadClient.start(context.device, BatchScheduler, spec, config.engine, tokenizer, version)
+        core = await ThreadClient.start(context.device, BatchScheduler, spec, config.engine, tokenizer, version, lent)
     else:
         core = await _start_partitioned(config, spec, tokenizer, version, context)
     context.stack.push_async_callback(core.close)

@@ -1,130 +1,184 @@
-"""Estimates the memory that a run will need, from the model's shapes alone."""
+"""Estimates the peak memory of a run on its first rank's device, from the models' configs alone."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from skerry.config import Config
-from skerry.engines.embedded.cache_size import cache_bytes_per_token, default_cache_tokens
-from skerry.models import lora
+from skerry.engines.embedded.cache_size import CPU_CACHE_BYTES, GPU_CACHE_SHARE, CacheSizes
+from skerry.kernels.quantized import Quantized
+from skerry.models import matrices
+from skerry.models.activations import FP32, Activations
 from skerry.models.builder import TrainableModel, build_model
 from skerry.models.loading import DTYPES, ModelSpec, decoder_layers
 from skerry.training.distributed.launch import torchrun_ranks
-from skerry.training.packing import default_budget
+from skerry.training.optimizer import is_held_in_8_bits
+from skerry.training.packing import micro_batch_size
 
-PROCESS_BYTES = 7 * 10**8  # Python, torch, transformers and Numba
-FP32_BYTES = 4
-TRAINED_PARAMETER_BYTES = 4 * FP32_BYTES  # the weight, its gradient and Adam's two moments
-MOST_LOGITS = 2**26  # that the head computes at a time
-ALLOCATOR_OVERHEAD = 1.2  # a fifth more is lost between the blocks of memory
+# On a CPU: Python, torch, transformers and Numba. On a GPU: CUDA's context, and its libraries' workspaces.
+PROGRAM_BYTES = {"cpu": 5 * 10**8, "cuda": 10**9}
+LOGIT_COPIES = 3  # that sampling holds at once
 
 
 @dataclass(frozen=True)
-class _StepTokens:
-    """How many tokens a step has, if every reply runs to its limit."""
+class Estimate:
+    """A run's peak memory, and how it would train its longest sequence."""
 
-    longest: int  # in one sequence
-    distinct: int  # in all, with each group's prompt counted once
+    parts: dict[str, int]  # bytes by purpose
+    longest: int  # tokens
+    micro_batch_tokens: int
+    recomputes: bool  # whether activation checkpointing is on
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
 
 
-def estimate(config: Config, spec: ModelSpec, prompt_tokens: int) -> dict[str, int]:
-    """Bytes by purpose, on the first rank's device. `prompt_tokens` is the length of a long prompt."""
+class _Step(NamedTuple):
+    """The size of a step, if every reply runs to its limit."""
+
+    longest: int  # tokens in one sequence
+    distinct: int  # tokens in all, with each group's prompt counted once
+    episodes: int
+
+
+def estimate(
+    config: Config, spec: ModelSpec, prompt_tokens: int, device_bytes: int, has_engine: bool = True
+) -> Estimate:
+    """The estimate on a device with this much memory, to which the cache and the micro-batches adapt.
+
+    `prompt_tokens` is the length of a long prompt. `has_engine` says whether the engine is on the same device.
+    """
     policy = build_model(spec.for_training(config.trainer), on_meta=True)
-    tokens = _step_tokens(config, spec, prompt_tokens)
-    ranks = torchrun_ranks() or config.trainer.processes
+    device = torch.device(spec.device).type
+    step = _step(config, spec, prompt_tokens)
+    parts = {"the program": PROGRAM_BYTES[device]} | _trainer_parts(config, policy)
+    if has_engine:
+        parts["the engine's weights"] = _engine_weight_bytes(config, policy)
+    free = max(0, device_bytes - sum(parts.values()))
 
-    is_offloaded = config.trainer.offload and torch.device(spec.device).type != "cpu"
-    parts = {
-        "weights and optimizer": 0 if is_offloaded else _training_bytes(policy) // ranks,
-        "other models": _other_models_bytes(config, policy) // ranks,
-        "the program": PROCESS_BYTES,
-    }
+    activations = Activations(policy)
+    room = activations.room(free, config.trainer.activation_checkpointing)
+    budget, recomputes = micro_batch_size(
+        step.longest, config.trainer.micro_batch_tokens, device, bool(spec.lora), room
+    )
+    tokens = max(step.longest, min(budget, step.distinct))
+    training = activations.bytes(tokens, recomputes)
 
-    activations = _activation_bytes(config, policy, tokens)
-    if config.engine.backend != "embedded":
-        return parts | {"activations": activations}
-    engine = _engine_bytes(config, policy, tokens)
-    if config.engine.placement == "colocated":  # the two take turns
-        return parts | {"activations or the engine": max(activations, engine)}
-    return parts | {"activations": activations, "the engine": engine}
+    sampling = _sampling_bytes(config, policy, activations, step, free) if has_engine else 0
+    if _is_colocated(config):  # the two take turns
+        parts["activations" if training > sampling else "the engine's cache"] = max(training, sampling)
+    else:
+        parts |= {"activations": training, "the engine's cache": sampling}
+    return Estimate({name: size for name, size in parts.items() if size}, step.longest, tokens, recomputes)
 
 
-def _step_tokens(config: Config, spec: ModelSpec, prompt_tokens: int) -> _StepTokens:
+def _step(config: Config, spec: ModelSpec, prompt_tokens: int) -> _Step:
+    rollout = config.rollout
     longest = min(prompt_tokens + config.token_limit, spec.context_tokens)
     prompt = min(prompt_tokens, longest)
-    reply = longest - prompt
-    group = prompt + config.rollout.group_size * reply
-    return _StepTokens(longest, config.rollout.groups_per_step * group)
+    group = prompt + rollout.group_size * (longest - prompt)
+    return _Step(longest, rollout.groups_per_step * group, rollout.groups_per_step * rollout.group_size)
 
 
-def _training_bytes(policy: TrainableModel) -> int:
-    """The weights in fp32, and the gradients and optimizer state of those that train."""
-    trained = _count(tensor for _, tensor in policy.weights())
-    frozen = _count(policy.model.parameters()) - trained
-    return TRAINED_PARAMETER_BYTES * trained + FP32_BYTES * frozen
+def _ranks(config: Config) -> int:
+    return torchrun_ranks() or config.trainer.processes
 
 
-def _other_models_bytes(config: Config, policy: TrainableModel) -> int:
-    """The critic, the reference and the teacher."""
-    algorithm = config.algorithm
-    total = 0
+def _is_colocated(config: Config) -> bool:
+    return config.engine.backend == "embedded" and config.engine.placement == "colocated"
+
+
+def _trainer_parts(config: Config, policy: TrainableModel) -> dict[str, int]:
+    algorithm, spec = config.algorithm, policy.spec
+    ranks = _ranks(config)
+    is_sharded = ranks > 1 or config.trainer.offload
+    is_offloaded = config.trainer.offload and spec.device != "cpu"
+
+    def on_this_rank(size: int) -> int:
+        return 0 if is_offloaded else size // ranks
+
+    def held(built: TrainableModel) -> int:
+        in_4_bits, others = _weight_bytes(built)
+        return in_4_bits + on_this_rank(others)  # a base in 4 bits is not sharded
+
+    def companion(name: str, is_frozen: bool) -> TrainableModel:
+        return build_model(replace(spec, name=name, lora=None, is_frozen=is_frozen), on_meta=True)
+
+    others = 0
+    shares_base = spec.has_frozen_base and not is_sharded
     if algorithm.estimator == "gae":
-        total += _training_bytes(policy)
+        critic = companion(config.critic.model, is_frozen=False) if config.critic.model else policy
+        others += on_this_rank(_optimizer_bytes(config, critic)) + (
+            0 if critic is policy and shares_base else held(critic)
+        )
     if (algorithm.kl_loss_coef or algorithm.kl_reward_coef) and not policy.adapter:
-        total += _frozen_bytes(policy)
-    if algorithm.teacher:
-        spec = replace(policy.spec, name=algorithm.teacher, setting="algorithm.teacher", lora=None)
-        total += _frozen_bytes(build_model(spec, on_meta=True))
-    return total
+        others += held(companion(spec.name, is_frozen=True))
+    if algorithm.teacher and not (algorithm.teacher == spec.name and shares_base and not spec.is_4bit):
+        others += held(companion(algorithm.teacher, is_frozen=True))
+
+    return {
+        "weights": held(policy),
+        "gradients and optimizer": on_this_rank(_optimizer_bytes(config, policy)),
+        "gathered layers": _gathered_bytes(policy) if is_sharded else 0,
+        "other models": others,
+    }
 
 
-def _frozen_bytes(built: TrainableModel) -> int:
-    """A model that does not train, in the compute type. An adapter is too small to count."""
-    base = (tensor for name, tensor in built.weights(frozen_too=True) if not lora.is_factor(name))
-    return DTYPES[built.spec.precision].itemsize * _count(base)
+def _weight_bytes(built: TrainableModel) -> tuple[int, int]:
+    """Those in 4 bits, and the others."""
+    spec = built.spec
+    itemsize = DTYPES[spec.precision].itemsize if spec.has_frozen_base else FP32
+    place_of = {place.matrix: place for place in built.places.values()}
+    in_4_bits = others = 0
+    for parameter in built.model.parameters():
+        place = place_of.get(parameter)
+        if place and matrices.is_quantized(place, spec):
+            in_4_bits += Quantized.bytes_of(parameter.numel())
+        else:
+            others += parameter.numel() * (itemsize if place else FP32)
+    return in_4_bits, others
 
 
-def _activation_bytes(config: Config, policy: TrainableModel, tokens: _StepTokens) -> int:
-    """What the largest micro-batch keeps for its backward pass."""
+def _optimizer_bytes(config: Config, built: TrainableModel) -> int:
+    """The gradient and Adam's two moments."""
+
+    def size(weight: Tensor) -> int:
+        return weight.numel() * (FP32 + 2 * (1 if is_held_in_8_bits(weight, config.optimizer) else FP32))
+
+    return sum(size(weight) for _, weight in built.weights())
+
+
+def _gathered_bytes(policy: TrainableModel) -> int:
+    """What sharding holds whole at once, with its gradients: two layers, and all that is in no layer."""
+    layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(policy.model).values()]
+    outside = sum(weight.numel() for weight in policy.model.parameters()) - sum(layers)
     spec = policy.spec
-    budget = config.trainer.micro_batch_tokens
-    budget = budget or default_budget(tokens.longest, torch.device(spec.device).type, bool(spec.lora))
-    micro_batch = min(max(tokens.longest, budget), tokens.distinct)
-
-    # For each token, a layer keeps about what its linear layers put out, and the residual stream in fp32.
-    text = policy.model.config.get_text_config()
-    layers = len(decoder_layers(policy.model))
-    stream = text.hidden_size * layers
-    outputs = _linear_outputs(policy.model) or 12 * stream  # GPT-2's layers have no `nn.Linear`
-    if config.trainer.activation_checkpointing:
-        outputs = outputs // max(1, layers) + 2 * stream
-    token_bytes = DTYPES[spec.precision].itemsize * outputs + FP32_BYTES * stream
-
-    logits = min(MOST_LOGITS, micro_batch * text.vocab_size)
-    return int(ALLOCATOR_OVERHEAD * micro_batch * token_bytes) + FP32_BYTES * logits
+    itemsize = DTYPES[spec.precision].itemsize if spec.has_frozen_base else 2 * FP32
+    return itemsize * (2 * outside + (0 if spec.is_4bit else 2 * max(layers, default=0)))
 
 
-def _linear_outputs(model: PreTrainedModel) -> int:
-    """The output features of all linear layers in the decoder's layers, without those of an adapter."""
-    return sum(
-        module.out_features
-        for layer in decoder_layers(model).values()
-        for name, module in layer.named_modules()
-        if isinstance(module, nn.Linear) and not lora.is_factor(name)
-    )
+def _engine_weight_bytes(config: Config, policy: TrainableModel) -> int:
+    """Nothing if it shares the trainer's."""
+    is_beside_trainer = _is_colocated(config) and _ranks(config) == 1 and not config.trainer.offload
+    if is_beside_trainer and (policy.spec.has_frozen_base or policy.spec.precision == "fp32"):
+        return 0
+    return sum(_weight_bytes(replace(policy, spec=replace(policy.spec, is_frozen=True))))
 
 
-def _engine_bytes(config: Config, policy: TrainableModel, tokens: _StepTokens) -> int:
-    """The embedded engine's weights and its KV cache."""
-    model_config = policy.model.config
-    capacity = config.engine.cache_tokens or default_cache_tokens(model_config, policy.spec)
-    in_flight = tokens.distinct * (config.rollout.max_staleness + 1)
-    cached = min(in_flight, max(capacity, tokens.longest))
-    return _frozen_bytes(policy) + cached * cache_bytes_per_token(model_config, policy.spec)
+def _sampling_bytes(config: Config, policy: TrainableModel, activations: Activations, step: _Step, free: int) -> int:
+    """The cache, and one forward pass."""
+    engine = config.engine
+    sizes = CacheSizes.of(policy.model, DTYPES[policy.spec.precision])
+    budget = CPU_CACHE_BYTES if policy.spec.device == "cpu" else int(GPU_CACHE_SHARE[engine.placement] * free)
+    capacity = engine.cache_tokens or sizes.tokens_in(budget)
 
-
-def _count(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors)
+    steps_in_flight = config.rollout.max_staleness + 1
+    tokens = min(steps_in_flight * step.distinct, max(capacity, step.longest))
+    sequences = min(steps_in_flight * step.episodes, engine.max_batch)
+    states = min(2 * sequences, sizes.most_states(capacity))
+    logits = LOGIT_COPIES * FP32 * sequences * policy.model.config.get_text_config().vocab_size
+    forward = activations.of_one_layer(min(engine.prefill_tokens, step.distinct))
+    return tokens * sizes.token + states * sizes.state + logits + forward

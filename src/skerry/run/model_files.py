@@ -6,36 +6,57 @@ import hashlib
 import json
 from typing import Any
 
-from transformers import ProcessorMixin
+from transformers import PretrainedConfig, ProcessorMixin
 
 from skerry.chat.format import ChatFormat
 from skerry.chat.vocabulary import CheckedRenderer
 from skerry.config import Config
 from skerry.errors import BadMessages, UsageError
-from skerry.models import loading
+from skerry.kernels.quantized import require_bitsandbytes
+from skerry.models import loading, quantized_files
 from skerry.models.loading import ModelSpec
 from skerry.records import derive_seed
 from skerry.training.chat_files import ChatFiles, read_original_files
+
+
+def policy_spec(config: Config, model: PretrainedConfig, has_images: bool, device: str, precision: str) -> ModelSpec:
+    """The spec of the model that a run trains. `model` is its config."""
+    quantized_files.loading_arguments(model, f'model = "{config.model}"')  # to refuse it before any weights are fetched
+    sees_images = loading.choose_vision(config.vision, has_images, config.model, model)
+    if config.trainer.train_vision and not sees_images:
+        raise UsageError(
+            "trainer.train_vision = true, but the tasks have no images. If an agent shows some, set vision."
+        )
+    return ModelSpec(
+        name=config.model,
+        device=device,
+        precision=precision,
+        max_context_tokens=loading.context_limit(model, config.rollout.max_context_tokens),
+        vision=config.processor_kwargs if sees_images else None,
+        lora=config.lora if config.lora.is_on else None,
+        seed=derive_seed(config.seed, "lora"),
+        kernels=config.kernels,
+        trains_vision=config.trainer.train_vision,
+    )
+
+
+def _check_libraries(config: Config) -> None:
+    if config.lora.base == "4bit":
+        require_bitsandbytes('lora.base = "4bit"')
+    if config.optimizer.state == "8bit":
+        require_bitsandbytes('optimizer.state = "8bit"')
 
 
 class ModelFiles:
     """The policy's `spec`, its `renderer` and `format`, its `stop_ids`, and a digest of its `vocabulary`."""
 
     def __init__(self, config: Config, has_images: bool) -> None:
-        device = loading.choose_device(config.device)
         self._config = loading.load_config(config.model)
-        context_limit = loading.context_limit(self._config, config.rollout.max_context_tokens)
-        sees_images = loading.choose_vision(config.vision, has_images, config.model, self._config)
-        self.spec = ModelSpec(
-            name=config.model,
-            device=device,
-            precision=loading.choose_precision(config.precision, device),
-            max_context_tokens=context_limit,
-            vision=config.processor_kwargs if sees_images else None,
-            lora=config.lora if config.lora.is_on else None,
-            seed=derive_seed(config.seed, "lora"),
-            kernels=config.kernels,
-        )
+        device = loading.choose_device(config.device)
+        precision = loading.choose_precision(config.precision, device)
+        self.spec = policy_spec(config, self._config, has_images, device, precision)
+        sees_images = self.spec.vision is not None
+        _check_libraries(config)
 
         tokenizer = loading.load_tokenizer(config.model)
         self._processor = loading.load_processor(self.spec)

@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from skerry.agents.group_runner import GroupRunner
 from skerry.agents.own_loop import OwnLoopAgent
@@ -17,6 +18,7 @@ from skerry.config import Config
 from skerry.data.tasks import TaskSet
 from skerry.engines.protocol import Engine, Sampling
 from skerry.errors import BadMessages, MediaUnresolved, UsageError
+from skerry.models.matrices import Matrices
 from skerry.records import Group, derive_seed
 from skerry.rollout.evaluation import EvaluationResult, evaluate
 from skerry.rollout.plan import PlayGroup
@@ -26,6 +28,14 @@ from skerry.run.inputs import Inputs
 from skerry.run.model_files import ModelFiles
 from skerry.storage.events import Evaluated
 from skerry.storage.reports import GroupSummary
+
+
+class Training(NamedTuple):
+    """Where the training that an engine serves goes on from."""
+
+    checkpoint: Path | None
+    version: int
+    lent: Matrices | None = None  # the trainer's, if it is in this process
 
 
 class RolloutRunner:
@@ -47,25 +57,27 @@ class RolloutRunner:
         # Twice, since an environment's step is interrupted first, and then the environment is closed.
         return 2 * max(setup.config.cleanup_seconds for setup in self._setups)
 
-    async def start(
-        self, context: RunContext, is_trained: bool = False, checkpoint: Path | None = None, version: int = 0
-    ) -> None:
-        """Start the agents' workers and the engine. An embedded one has the weights of `checkpoint`, if given."""
+    async def start_agents(self, context: RunContext) -> None:
+        """Start the agents' workers, and their gateway."""
         # An agent may catch the error, and its episode would then only be dropped.
         self._files.renderer.on_refusal = context.stop_signal.set
         await self._start_gateway(context)
         for setup in self._setups:
             await setup.start(context.stack)
 
+    async def start_engine(self, context: RunContext, training: Training | None = None) -> Engine:
+        """Start the engine, for a model that is in `training` or is only evaluated."""
         spec = self._files.spec
         tokenizer = self._files.renderer.tokenizer
         if self._config.engine.backend == "embedded":
+            checkpoint, version, lent = training or Training(None, 0)
             spec = spec.saved_in(checkpoint) if checkpoint else spec
-            self.engine = await start_embedded(self._config, spec, tokenizer, version, context)
+            self.engine = await start_embedded(self._config, spec, tokenizer, version, context, lent)
         else:
             from skerry.run.servers import start_remote  # only such runs wait for its imports
 
-            self.engine = await start_remote(self._config, spec, tokenizer, is_trained, context)
+            self.engine = await start_remote(self._config, spec, tokenizer, training is not None, context)
+        return self.engine
 
     def play_for_training(self) -> PlayGroup:
         rollout = self._config.rollout

@@ -23,7 +23,7 @@ from skerry.run.evaluator import Evaluator
 from skerry.run.folder import OpenRun, RunFolder
 from skerry.run.inputs import Inputs
 from skerry.run.model_files import ModelFiles
-from skerry.run.rollout_runner import RolloutRunner
+from skerry.run.rollout_runner import RolloutRunner, Training
 from skerry.run.run_log import RunLog
 from skerry.run.saver import Saver
 from skerry.run.sft_data import SftData
@@ -126,18 +126,28 @@ class TrainingRun:
         """Start the engine and the trainer, with the weights of the step that the run goes on from."""
         config, step = self._config, self._folder.step
         checkpoint = self._folder.checkpoint.folder if self._folder.checkpoint else None
-        if isinstance(self._episodes, RolloutRunner):
-            await self._episodes.start(context, is_trained=True, checkpoint=checkpoint, version=step)
-            self._engine = self._episodes.engine
+        runner = self._episodes if isinstance(self._episodes, RolloutRunner) else None
+        # A colocated engine is built on the trainer's weights. Any other claims its cores or its GPUs first.
+        is_colocated = config.engine.backend == "embedded" and config.engine.placement == "colocated"
+        if runner:
+            await runner.start_agents(context)
+        if runner and not is_colocated:
+            self._engine = await runner.start_engine(context, Training(checkpoint, step))
         self._trainer = await start_trainer(
             config, self._specs, self._algorithm, checkpoint, context.stack, context.device, self._stop_signal
         )
+        if runner and is_colocated:
+            self._engine = await runner.start_engine(
+                context, Training(checkpoint, step, await self._trainer.matrices())
+            )
+
         for fallback in dict.fromkeys(report.fallback for report in self._trainer.info.kernels.values()):
             if fallback:
                 self._notice(f"In the trainer, {fallback}")
         if self._engine and (self._engine.colocated or config.engine.backend != "embedded"):
             # A colocated engine has these values already, but from now on it and the trainer hold them once.
-            await self._engine.load(self._trainer.weights(frozen_too=True), step)
+            await self._engine.load(self._trainer.weights(), step)
+        await self._trainer.measure_room()
         self._stop_signal.check()
 
     def _open_folder(self, stack: AsyncExitStack) -> OpenRun:

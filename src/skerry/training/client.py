@@ -15,6 +15,7 @@ from skerry.algorithms.algorithm import Algorithm
 from skerry.config import Config, TrainerConfig
 from skerry.engines.weights import Weights
 from skerry.models.loading import choose_device
+from skerry.models.matrices import Matrices
 from skerry.models.policy import Packed, Policy
 from skerry.training.chat_files import ChatFiles
 from skerry.training.distributed import launch
@@ -94,9 +95,18 @@ class TrainerClient:
         """Do a step's own work, such as packing, off the event loop, which serves rollouts meanwhile."""
         return await asyncio.wrap_future(self._executor.submit(work, *args, **kwargs))
 
-    def weights(self, frozen_too: bool = False) -> Weights:
-        """The policy's present weights, for an engine. With `frozen_too`, it also lends what is not trained."""
-        return TrainerWeights(self._sender, frozen_too, may_prefill=not self.has("critic"))
+    def weights(self) -> Weights:
+        """The policy's present weights, for an engine."""
+        # A critic needs the memory that a prefix's activations would hold.
+        return TrainerWeights(self._sender, 0 if self.has("critic") else self.info.packing["policy"].room.keeping)
+
+    async def matrices(self) -> Matrices | None:
+        """The policy's large matrices, if it is in this process: an engine here is built on them."""
+        return await self._sender.call(WeightSender.lend_matrices) if self._sender.in_process else None
+
+    async def measure_room(self) -> None:
+        """Size the micro-batches anew, by the memory that is free now."""
+        self.info = await self._transport.broadcast(Call(Trainer.describe))
 
     async def attach(self, factory: Callable[[Policy, Ranks], Target]) -> RpcClient[Target]:
         """Build an object beside the policy on every rank. All ranks run a call, and the first one's result counts."""

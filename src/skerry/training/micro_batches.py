@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skerry.kernels.report import KernelReport
+from skerry.models.activations import UNLIMITED, Room
 from skerry.models.policy import Packed
 
 TrainedModel = Literal["policy", "critic"]
@@ -46,6 +47,7 @@ class PackingRules:
     has_adapter: bool
     rope_switch: int | None
     ranks: int
+    room: Room = UNLIMITED
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,12 @@ from pathlib import Path
 from torch import Tensor
 
 from skerry.config import TrainerConfig
+from skerry.kernels.device_memory import free_bytes
 from skerry.models import verify
+from skerry.models.activations import UNLIMITED, Activations, Room
 from skerry.models.critic import Critic
 from skerry.models.loading import ModelSpec, Shard
+from skerry.models.matrices import Matrices
 from skerry.models.policy import Policy
 from skerry.training.chat_files import ChatFiles
 from skerry.training.distributed.ranks import Ranks, local
@@ -30,10 +33,9 @@ class Specs:
 def can_reuse_prefix(policy: Policy, ranks: Ranks) -> bool:
     """Whether micro-batches can reuse one forward of their common prefix.
 
-    Not on several ranks, which would need equal prefixes. Not with activation checkpointing either: a layer that is
-    computed again could not tell which of the prefix's keys are its own.
+    Not on several ranks, which would need equal prefixes.
     """
-    return policy.shares_prefixes and not ranks.mesh and not policy.checkpoints_activations
+    return policy.shares_prefixes and not ranks.mesh
 
 
 class Models:
@@ -66,7 +68,7 @@ class Models:
 
         self.critic: Critic | None = None
         if specs.critic:
-            self.critic = Critic(self._on_this_rank(specs.critic))
+            self.critic = Critic(self._on_this_rank(specs.critic), self._base_for(specs.critic))
             self._prepare(self.critic, trains=True)
 
     def bodies(self) -> dict[ModelName, Policy]:
@@ -87,6 +89,7 @@ class Models:
             has_adapter=body.adapter is not None,
             rope_switch=body.rope_switch,
             ranks=self._ranks.size("data"),
+            room=self._room(body),
         )
 
     @contextlib.contextmanager
@@ -112,6 +115,13 @@ class Models:
         """Write the whole policy, with any adapter merged in."""
         export_model(self.policy.trainable, folder, chat_files, precision, self._ranks)
 
+    def _room(self, body: Policy) -> Room:
+        """The tokens that a micro-batch can have in the memory that is free now."""
+        if not any(parameter.requires_grad for parameter in body.parameters()):
+            return UNLIMITED
+        free = free_bytes(str(body.device), sharers=self._ranks.count)
+        return Activations(body.trainable).room(free, self._config.activation_checkpointing)
+
     def _on_this_rank(self, spec: ModelSpec) -> ModelSpec:
         spec = spec.for_training(self._config)
         if not self._ranks.device:  # a trainer in one process
@@ -119,9 +129,15 @@ class Models:
         return replace(spec, device=self._ranks.device, shard=Shard(self._ranks.index, self._ranks.count))
 
     def _load_frozen(self, spec: ModelSpec) -> Policy:
-        policy = Policy(self._on_this_rank(spec)).requires_grad_(False)
+        policy = Policy(replace(self._on_this_rank(spec), is_frozen=True), self._base_for(spec))
         self._prepare(policy, trains=False)
         return policy
+
+    def _base_for(self, spec: ModelSpec) -> Matrices | None:
+        """The policy's frozen matrices, if they are those of this model too."""
+        own = self.policy.trainable.spec
+        is_same = own.has_frozen_base and (spec.name, spec.is_4bit) == (own.name, own.is_4bit)
+        return self.policy.trainable.matrices() if is_same and not self._ranks.mesh else None
 
     def _prepare(self, root: Policy | Critic, trains: bool) -> None:
         """Shard a model that has just been loaded, check its kernels, and apply the settings that save memory."""
@@ -131,16 +147,13 @@ class Models:
             from skerry.training.distributed.sharding import shard  # here, since importing FSDP takes time
 
             shard(root, self._ranks, self._config.offload)
-        elif policy.adapter or not trains:
-            policy.compact()
 
         verify.check_training_kernels(policy, root.probe)
         root.zero_grad()  # the check may have left gradients on a sharded model
         if trains:
             # A micro-batch touches few of the embedding's rows, so a dense gradient would be nearly all zeros.
             policy.model.get_input_embeddings().sparse = True
-            if self._config.activation_checkpointing:
-                policy.checkpoint_activations()
+            policy.allow_checkpointing()
 
     def _swap_adapters(self) -> None:
         """Exchange the values of the policy's adapter and the reference's. Without LoRA, this does nothing."""

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from skerry.config import Config, OptimizerConfig
+from skerry.training.adam_8bit import LEAST_ELEMENTS, Adam8bit
 from skerry.training.distributed.ranks import Ranks, local, placed_like
+from skerry.training.trainer_state import Encoded, Entry
 
 NORM_PIECE = {"cpu": 2**18, "cuda": 2**26}  # elements whose squares are added up in fp32
 
@@ -38,6 +40,11 @@ def learning_rates(config: Config, step: int, steps: int) -> LearningRates:
     return LearningRates(policy, critic)
 
 
+def is_held_in_8_bits(parameter: Tensor, config: OptimizerConfig) -> bool:
+    """Whether a trained parameter's moments are."""
+    return config.state == "8bit" and parameter.ndim >= 2 and parameter.numel() >= LEAST_ELEMENTS
+
+
 class Optimizer:
     """AdamW on this rank's shard of each of a model's trained parameters."""
 
@@ -46,23 +53,33 @@ class Optimizer:
         self._ranks = ranks
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         self.shards = {name: local(parameter) for name, parameter in self._parameters.items()}
-        shards = list(self.shards.values())
+        self._in_8_bits = {
+            name: Adam8bit(shard, config, config.weight_decay)
+            for name, shard in self.shards.items()
+            if is_held_in_8_bits(self._parameters[name], config)
+        }
+        in_fp32 = [shard for name, shard in self.shards.items() if name not in self._in_8_bits]
         groups = [
-            {"params": [shard for shard in shards if shard.ndim >= 2], "weight_decay": config.weight_decay},
-            {"params": [shard for shard in shards if shard.ndim < 2], "weight_decay": 0.0},
+            {"params": [shard for shard in in_fp32 if shard.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [shard for shard in in_fp32 if shard.ndim < 2], "weight_decay": 0.0},
         ]
         self._adam = torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
 
-        # The gradient and both moments are one block for good. Made piecemeal during a backward pass, they would cut
-        # the free memory into scraps.
+        # The gradient and the moments are blocks for good. Made piecemeal during a backward pass, they would cut the
+        # free memory into scraps.
+        shards = list(self.shards.values())
         sizes = [shard.numel() for shard in shards]
-        block = shards[0].new_zeros(3, sum(sizes))
-        self._gradient = block[0]
+        self._gradient = shards[0].new_zeros(sum(sizes))
         self._is_gradient_spent = False
-        for parameter, shard, piece in zip(self._parameters.values(), shards, block.split(sizes, dim=1), strict=True):
-            shard.grad, exp_avg, exp_avg_sq = (row.view_as(shard) for row in piece)
+        for parameter, shard, piece in zip(self._parameters.values(), shards, self._gradient.split(sizes), strict=True):
+            shard.grad = piece.view_as(shard)
             parameter.grad = placed_like(shard.grad, parameter)
-            self._adam.state[shard] = {"step": block.new_zeros(()), "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+
+        sizes = [shard.numel() for shard in in_fp32]
+        moments = self._gradient.new_zeros(2, sum(sizes))
+        for shard, piece in zip(in_fp32, moments.split(sizes, dim=1) if sizes else (), strict=True):
+            exp_avg, exp_avg_sq = (row.view_as(shard) for row in piece)
+            self._adam.state[shard] = {"step": moments.new_zeros(()), "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -83,14 +100,21 @@ class Optimizer:
             for group in self._adam.param_groups:
                 group["lr"] = lr
             self._adam.step()
+            for adam in self._in_8_bits.values():
+                adam.step(lr)
         return norm
 
-    def state(self) -> dict[str, Tensor]:
-        """Adam's tensors by "parameter/moment", which depends neither on the parameters' groups nor on the ranks."""
-        state: dict[str, Tensor] = {}
+    def state(self) -> dict[str, Entry]:
+        """Adam's tensors by "parameter/moment". That depends neither on the ranks nor on how the moments are held."""
+        state: dict[str, Entry] = {}
         for name, parameter in self._parameters.items():
-            for key, tensor in self._adam.state[self.shards[name]].items():
-                state[f"{name}/{key}"] = tensor if key == "step" else placed_like(tensor, parameter)
+            if adam := self._in_8_bits.get(name):
+                state[f"{name}/step"] = adam.steps
+                for key, moment in adam.moments.items():
+                    state[f"{name}/{key}"] = Encoded(parameter.detach(), moment.read, moment.write)
+            else:
+                for key, tensor in self._adam.state[self.shards[name]].items():
+                    state[f"{name}/{key}"] = tensor if key == "step" else placed_like(tensor, parameter)
         return state
 
     def _gradient_norm(self) -> float:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from skerry.attention import shared_prefix
 from skerry.attention.prefix_tree import PrefixTree, tree_order
 from skerry.attention.shared_prefix import SharedPrefix
 from skerry.kernels.common import Ints
+from skerry.models.activations import Room
 from skerry.models.policy import Packed
 from skerry.records import Episode
 from skerry.tokens import TokenSequence
@@ -58,20 +59,29 @@ def pack(batch: Batch, episodes: Iterable[int], rules: PackingRules, budget: int
     sequences = [sequences[index] for index in tree_order([sequence.inputs for sequence in sequences])]
     tree = PrefixTree([sequence.inputs for sequence in sequences])
     longest = max(len(sequence.inputs) for sequence in sequences)
-    budget = budget or default_budget(longest, rules.device, rules.has_adapter)
+    budget, recomputes = micro_batch_size(longest, budget, rules.device, rules.has_adapter, rules.room)
+    if recomputes:  # a layer that is computed again could not tell which of a prefix's keys are its own
+        rules = replace(rules, can_reuse_prefix=False)
 
     packs = []
     for prefix, indices in _by_shared_prefix(sequences, tree, budget, rules).items():
         for members in _split(tree, indices, budget, rules):
-            packs.append(_pack_one([sequences[index] for index in members], tree.select(members), prefix))
-    packs += [_filler()] * (-len(packs) % rules.ranks)
+            packs.append(_pack_one([sequences[index] for index in members], tree.select(members), prefix, recomputes))
+    packs += [_filler(recomputes)] * (-len(packs) % rules.ranks)
     return [packs[rank :: rules.ranks] for rank in range(rules.ranks)]
 
 
-def default_budget(longest: int, device: str, is_lora: bool) -> int:
-    """The default of `trainer.micro_batch_tokens`. It is above the longest sequence, or they would run singly."""
-    room = CPU_LORA_BUDGET - longest if is_lora and device == "cpu" else DEFAULT_ROOM[device]
-    return longest + max(room, longest // 2)
+def micro_batch_size(longest: int, budget: int | None, device: str, is_lora: bool, room: Room) -> tuple[int, bool]:
+    """The most tokens of a micro-batch, and whether it runs with activation checkpointing.
+
+    `budget` is `trainer.micro_batch_tokens`. Its default is above the longest sequence, or they would run singly.
+    """
+    recomputes = max(longest, budget or 0) > room.keeping and room.recomputing is not None
+    if budget:
+        return budget, recomputes
+    beyond = CPU_LORA_BUDGET - longest if is_lora and device == "cpu" else DEFAULT_ROOM[device]
+    fitting = (room.recomputing or 0) if recomputes else room.keeping
+    return max(longest, min(longest + max(beyond, longest // 2), fitting)), recomputes
 
 
 def token_counts(packings: Iterable[Packing]) -> tuple[int, int]:
@@ -158,15 +168,19 @@ def _cuts(tree: PrefixTree, budget: int, ranks: int) -> list[int]:
     return greedy_cuts(lowest_limit)
 
 
-def _pack_one(sequences: Sequence[TrainSequence], tree: PrefixTree, prefix: SharedPrefix | None) -> Pack:
+def _pack_one(
+    sequences: Sequence[TrainSequence], tree: PrefixTree, prefix: SharedPrefix | None, recomputes: bool
+) -> Pack:
     paths = zip(tree.paths(), sequences, strict=True)
     parents = np.concatenate([path[sequence.positions - 1] for path, sequence in paths])
     targets = np.concatenate([sequence.targets for sequence in sequences])
     images = {digest: content for sequence in sequences for digest, content in sequence.episode.images.items()}
     batch_tokens = np.concatenate([sequence.batch_tokens for sequence in sequences])
-    return Pack(Packed(tree, parents, targets, images, prefix), batch_tokens)
+    return Pack(Packed(tree, parents, targets, images, prefix, recomputes=recomputes), batch_tokens)
 
 
-def _filler() -> Pack:
+def _filler(recomputes: bool) -> Pack:
     zero = np.zeros(1, np.int64)
-    return Pack(Packed(PrefixTree([zero]), parents=zero, targets=zero, images={}), batch_tokens=zero[:0])
+    return Pack(
+        Packed(PrefixTree([zero]), parents=zero, targets=zero, images={}, recomputes=recomputes), batch_tokens=zero[:0]
+    )

@@ -14,6 +14,7 @@ from skerry.training.distributed.ranks import Ranks
 from skerry.training.micro_batches import TrainedModel
 from skerry.training.models import Models
 from skerry.training.optimizer import Optimizer
+from skerry.training.trainer_state import Entry
 
 
 class ResumableState:
@@ -26,9 +27,9 @@ class ResumableState:
         if models.critic:
             self._trained["critic"] = (models.critic, models.critic.body)
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Entry]:
         """The live tensors, so that writing to them restores the state."""
-        state: dict[str, Tensor] = {}
+        state: dict[str, Entry] = {}
         for name, (root, body) in self._trained.items():
             own = self._optimizers[name].state()
             if name == "critic" or body.adapter:  # an adapter is small, and is read back from here
@@ -37,19 +38,30 @@ class ResumableState:
         return state
 
     def restore(self, checkpoint: Path, ranks: Ranks) -> None:
-        """Read the state. What the checkpoint's run did not train starts fresh: a frozen router, or a new critic."""
+        """Read the state. What the checkpoint's run did not train starts fresh: a router, a tower, or a critic."""
         state = self.tensors()
         stored = trainer_state.load(state, checkpoint, ranks)
-        had_critic = any(key.startswith("critic.") for key in stored)
-        of_routers = {
+        trained_before = {key.partition(".")[0] for key in stored}
+        may_be_new = {
             f"{name}.{parameter}"
             for name, (root, body) in self._trained.items()
-            for parameter in _router_parameters(root, body)
+            for parameter in _router_parameters(root, body) | _tower_parameters(root, body)
         }
+        advice = "Resume with the model and the adapter that it had."
         for key in sorted(state.keys() - stored):
-            is_of_new_critic = key.startswith("critic.") and not had_critic
-            if not is_of_new_critic and key.partition("/")[0] not in of_routers:
-                raise UsageError(f"{checkpoint} holds no {key}. Resume with the model and the adapter that it had.")
+            is_of_new_critic = key.startswith("critic.") and "critic" not in trained_before
+            if not is_of_new_critic and key.partition("/")[0] not in may_be_new:
+                raise UsageError(f"{checkpoint} holds no {key}. {advice}")
+        for key in sorted(stored - state.keys()):
+            if key.startswith("policy.") and lora.is_factor(key) and "/" not in key:
+                raise UsageError(f"{checkpoint} holds {key}, which would be lost. {advice}")
+
+
+def _tower_parameters(root: nn.Module, body: Policy) -> set[str]:
+    """The names in `root` of the parameters that are trained or not as `trainer.train_vision` says."""
+    if not body.vision or body.adapter:  # an engine reads the checkpoint's adapter, so that must not grow
+        return set()
+    return {name for name, parameter in root.named_parameters() if parameter in body.vision.tower}
 
 
 def _router_parameters(root: nn.Module, body: Policy) -> set[str]:

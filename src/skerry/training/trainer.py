@@ -30,7 +30,9 @@ from skerry.training.resumable_state import ResumableState
 from skerry.training.transport import StopCheck
 from skerry.workers import allocator
 
-OUT_OF_MEMORY_ADVICE = "Lower trainer.micro_batch_tokens, or set trainer.activation_checkpointing = true."
+OUT_OF_MEMORY_ADVICE = (
+    "Lower trainer.micro_batch_tokens, or set trainer.activation_checkpointing = true. See `skerry plan`."
+)
 
 
 class Trainer:
@@ -39,7 +41,7 @@ class Trainer:
     `check_stop` raises if the run is to stop. A call with `may_stop` asks it before each micro-batch.
     """
 
-    @if_out_of_memory("Loading the model", "Set lora.rank, or share it out by trainer.processes or trainer.offload.")
+    @if_out_of_memory("Loading the model", "Set lora.rank, or see `skerry plan` for other ways to make it fit.")
     def __init__(
         self,
         specs: Specs,

@@ -20,6 +20,18 @@ FILE_BYTES = 2**28  # a GPU's tensors pass through main memory, a file at a time
 
 
 @dataclass(frozen=True)
+class Encoded:
+    """A tensor that the trainer holds in a form of its own. A checkpoint has its values."""
+
+    like: Tensor  # it has the same shape, type and sharding
+    read: Callable[[], Tensor]  # this rank's rows
+    write: Callable[[Tensor], None]
+
+
+Entry = Tensor | Encoded
+
+
+@dataclass(frozen=True)
 class _Shard:
     """Consecutive rows of a stored tensor. A scalar counts as one row."""
 
@@ -29,20 +41,22 @@ class _Shard:
     read: Callable[[], Tensor]
 
 
-def save(state: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
+def save(state: Mapping[str, Entry], folder: Path, ranks: Ranks) -> None:
     """Write this rank's rows. It waits for no other rank."""
 
     def written(number: int, keys: list[str]) -> Path:
         path = folder / f"trainer-{ranks.index:05d}-{number:05d}.safetensors"
-        places = {key: {"shape": state[key].shape, "first_row": _own_rows(state[key], ranks).start} for key in keys}
-        save_file({key: local(state[key]).cpu().contiguous() for key in keys}, path, {"places": json.dumps(places)})
+        places = {
+            key: {"shape": _like(state[key]).shape, "first_row": _own_rows(state[key], ranks).start} for key in keys
+        }
+        save_file({key: _values(state[key]).cpu().contiguous() for key in keys}, path, {"places": json.dumps(places)})
         return path
 
     # A generator, so that each file goes to the disk while the next is written.
     manifest.seal(folder, (written(number, keys) for number, keys in enumerate(_files(state, ranks))))
 
 
-def load(state: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> set[str]:
+def load(state: Mapping[str, Entry], folder: Path, ranks: Ranks) -> set[str]:
     """Fill this rank's rows of each tensor that is stored. Returns the keys of all that are stored."""
     filled: Counter[str] = Counter()
     try:
@@ -60,11 +74,12 @@ def load(state: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> set[str]:
     return set(filled)
 
 
-def _files(state: Mapping[str, Tensor], ranks: Ranks) -> list[list[str]]:
+def _files(state: Mapping[str, Entry], ranks: Ranks) -> list[list[str]]:
     """The keys in each of this rank's files. What every rank holds whole is written by the first."""
     files: list[list[str]] = []
     room = 0
-    for key, tensor in state.items():
+    for key, entry in state.items():
+        tensor = _like(entry)
         if is_sharded(tensor) or ranks.is_first:
             size = local(tensor).nbytes
             if size > room or not files:
@@ -92,21 +107,35 @@ def _read_chunk(chunk: distcp.Chunk, folder: Path) -> Tensor:
     return torch.load(chunk.read(folder), map_location="cpu", weights_only=True)
 
 
-def _fill(target: Tensor, shard: _Shard, ranks: Ranks) -> int:
+def _fill(target: Entry, shard: _Shard, ranks: Ranks) -> int:
     """Copy the rows that this rank and the shard have in common. Returns their number."""
-    if shard.shape != tuple(target.shape):
-        raise ValueError(f"its {shard.key} has the shape {shard.shape}, not {tuple(target.shape)}")
+    shape = tuple(_like(target).shape)
+    if shard.shape != shape:
+        raise ValueError(f"its {shard.key} has the shape {shard.shape}, not {shape}")
     own = _own_rows(target, ranks)
     start = max(own.start, shard.rows.start)
     count = min(own.stop, shard.rows.stop) - start
     if count <= 0:
         return 0
     source = torch.atleast_1d(shard.read()).narrow(0, start - shard.rows.start, count)
-    torch.atleast_1d(local(target)).narrow(0, start - own.start, count).copy_(source)
+    values = _values(target)
+    torch.atleast_1d(values).narrow(0, start - own.start, count).copy_(source)
+    if isinstance(target, Encoded):
+        target.write(values)
     return count
 
 
-def _own_rows(tensor: Tensor, ranks: Ranks) -> range:
+def _like(entry: Entry) -> Tensor:
+    return entry.like if isinstance(entry, Encoded) else entry
+
+
+def _values(entry: Entry) -> Tensor:
+    """This rank's rows."""
+    return entry.read() if isinstance(entry, Encoded) else local(entry)
+
+
+def _own_rows(entry: Entry, ranks: Ranks) -> range:
+    tensor = _like(entry)
     first = ranks.rows(len(tensor)).start if is_sharded(tensor) else 0
     return _rows(first, list(local(tensor).shape))
 

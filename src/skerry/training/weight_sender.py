@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from skerry import private_apis
 from skerry.attention.prefix_tree import PrefixTree
 from skerry.engines.weights import Prefill, Weights
 from skerry.models.loading import ModelSpec
+from skerry.models.matrices import Matrices
 from skerry.models.policy import Packed, Policy
 from skerry.training import export
 from skerry.training.distributed.ranks import ALONE, Ranks, full_tensor
@@ -37,15 +37,19 @@ class WeightSender:
         self._ranks = ranks
         self._connections: dict[str, Any] = {}  # vLLM's senders, by their server's URL
 
-    def lend(self, frozen_too: bool = False) -> list[tuple[str, Tensor]]:
+    def lend(self) -> list[tuple[str, Tensor]]:
         """The trainer's own tensors, for an engine in the same process."""
-        return list(self._policy.weights(frozen_too))
+        return list(self._policy.weights())
 
-    def prefiller(self) -> Prefill | None:
+    def lend_matrices(self) -> Matrices:
+        """Its large matrices, for such an engine to be built on."""
+        return self._policy.trainable.matrices()
+
+    def prefiller(self, most_tokens: int) -> Prefill | None:
         """`Policy.prefill`, for such an engine. A GPU's cache needs the memory that its activations would hold."""
-        if self._policy.device.type == "cpu" and can_reuse_prefix(self._policy, self._ranks):
-            return self._policy.prefill
-        return None
+        if self._policy.device.type != "cpu" or not can_reuse_prefix(self._policy, self._ranks):
+            return None
+        return lambda ids, images: self._policy.prefill(ids, images) if len(ids) <= most_tokens else None
 
     def write_part(self, start: int, path: Path) -> int:
         """Write some of the trained tensors, from the one at `start` on. Returns how many."""
@@ -62,7 +66,7 @@ class WeightSender:
 
     def save_model(self, folder: Path, precision: str) -> None:
         """Write the model for a server, with its adapter merged in if it has one."""
-        export.save_model(self._policy.model, folder, precision, self._ranks, tied_twice=True)
+        export.save_model(self._policy.trainable, folder, precision, self._ranks, tied_twice=True)
 
     def save_adapter(self, folder: Path) -> None:
         export.save_adapter(self._policy.trainable, folder, self._ranks)
@@ -108,30 +112,28 @@ class WeightSender:
 
 def _as_in_files(policy: Policy, precision: str) -> Iterator[tuple[str, Tensor]]:
     """The whole tensors on the policy's device, with the names and shapes that they have in the model's files."""
-    for part in export.parts(policy.model, PART_BYTES):
-        gathered = dict(export.gathered(policy.model, part, precision))
-        for name, tensor in private_apis.to_checkpoint_layout(policy.model, gathered).items():
-            yield name, tensor.to(policy.device)
+    weights = export.FileWeights(policy.trainable, precision)
+    for part, layout in enumerate(weights.layouts):
+        for name, tensor in weights.tensors(part):
+            yield name, tensor.to(policy.device, layout[name].dtype)
 
 
 class TrainerWeights:
     """The `Weights` that an engine loads, taken from the ranks' `WeightSender`.
 
-    With `frozen_too`, a trainer in this process also lends what it does not train. A run with a critic turns off
-    `may_prefill`, since the critic needs the memory that a prefix's activations would hold.
+    The trainer prefills prefixes of at most `prefill_tokens`, since it keeps their activations.
     """
 
-    def __init__(self, sender: RpcClient[WeightSender], frozen_too: bool = False, may_prefill: bool = True) -> None:
+    def __init__(self, sender: RpcClient[WeightSender], prefill_tokens: int = 0) -> None:
         self._sender = sender
-        self._frozen_too = frozen_too
-        self._may_prefill = may_prefill
+        self._prefill_tokens = prefill_tokens
         self.can_be_lent = sender.in_process
 
     async def lent(self) -> list[tuple[str, Tensor]]:
-        return await self._sender.call(WeightSender.lend, self._frozen_too)
+        return await self._sender.call(WeightSender.lend)
 
     async def prefiller(self) -> Prefill | None:
-        return await self._sender.call(WeightSender.prefiller) if self._may_prefill else None
+        return await self._sender.call(WeightSender.prefiller, self._prefill_tokens) if self._prefill_tokens else None
 
     async def in_parts(self, read: Callable[[Path], Awaitable[None]]) -> None:
         """Through a pipe, the tensors would take several times as long as through these files."""

@@ -46,7 +46,7 @@ def test_sampler_and_trainer_are_close_in_bf16(family, model_of, device):
 
 @settings(max_examples=40)
 @given(
-    family=st.sampled_from(["llama", "qwen2", "gemma2", "bloom"]),
+    family=st.sampled_from(["llama", "qwen2", "gemma2", "bloom", "gpt_oss"]),
     seed=st.integers(0, 10**6),
     cache_tokens=st.integers(54, 200),
     prefill_tokens=st.integers(1, 60),
@@ -128,7 +128,7 @@ def test_a_stop_string_may_span_tokens_but_not_reach_into_the_prompt(model_of):
     assert turn.finish == "stop"
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("family", ["llama", "bloom", "gpt_oss", *tiny.HYBRID])
 def test_an_update_drops_the_cache_and_each_token_keeps_its_version(family, model_of, tmp_path):
     old = model_of(family)
     new = tiny.save(tmp_path, family, seed=1)

@@ -24,11 +24,11 @@ def project(project):
 
 def prefilled(trainer, ids=SYSTEM):
     with torch.inference_mode():
-        trainer.sender.prefiller()(np.array(ids), {})
+        trainer.sender.prefiller(2**20)(np.array(ids), {})
     return trainer
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "qwen3_5"])
 @pytest.mark.parametrize("ids", [SYSTEM, SYSTEM[:-1], [*SYSTEM, 30], SYSTEM[::-1]], ids=range(4))
 def test_the_gradient_has_the_same_bits_whatever_was_prefilled(family, ids, model_of):
     trainer = reference.trainer(model_of(family))
@@ -80,12 +80,12 @@ def test_a_run_computes_its_system_prompt_once_a_step(project, changes, times, m
     assert min(column(run, "train/grad_norm")) > 0
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen2_moe", "qwen3_5", "granite"])
 @pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-4), ("bf16", 0.05)])
 def test_the_engine_samples_on_from_the_trainers_keys_and_values(family, precision, bound, model_of):
     trainer = reference.trainer(model_of(family), precision=precision)
     core, sampling = engine_core(model_of(family), precision=precision), Sampling(20, is_for_training=True)
-    core.load_weights(trainer.weights(), True, trainer.sender.prefiller())
+    core.load_weights(trainer.weights(), True, trainer.sender.prefiller(2**20))
     computed = count_computed(core)
     for each in drain(core, [Request([*SYSTEM, task, 9], sampling, task) for task in (30, 31)]):
         expected = tiny.plain_logprobs(tiny.plain(model_of(family)), each.context, each.ids)

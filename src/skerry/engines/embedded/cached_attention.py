@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from skerry.attention.gathered_decode import GatheredDecodeAttention
-from skerry.attention.interface import DecodeAttention, KVCache, Scoring
+from skerry.attention.interface import DecodeAttention, KVCache, Recurrence, Scoring
 from skerry.attention.paged_decode import PagedDecodeAttention
 from skerry.attention.prefix_tree import PrefixTree
 from skerry.attention.tree import TreeAttention
-from skerry.kernels.aligned_memory import recurring
+from skerry.kernels.aligned_memory import grown
 from skerry.kernels.common import Ints
 from skerry.models.policy import Policy
 
@@ -22,9 +22,11 @@ class CachedAttention:
     """
 
     read_rows: Tensor | None = None
+    recurrence: Recurrence  # whoever runs a hybrid model sets it
 
     def __init__(self, policy: Policy, caches: list[KVCache], slot_count: int) -> None:
         self.row_of: dict[int, int] = {}  # by slot
+        self.prefill_parents = np.empty(0, np.int64)  # for each row to prefill, the slot before it, or -1
         self._policy = policy
         self._caches = caches
         self._slot_count = slot_count
@@ -47,6 +49,8 @@ class CachedAttention:
         is_new = np.isin(slots, new_slots)
         self._prefill = TreeAttention(tree, self._policy.kernels, is_query=is_new)
         self._prefill_slots = self._policy.tensor(slots)
+        parents = tree.parents()[is_new]
+        self.prefill_parents = np.where(parents < 0, -1, slots[parents])
         self._add_rows(slots[is_new], self._prefill.visibility.query_positions)
 
     def add_decode(self, paths: list[Ints]) -> None:
@@ -97,11 +101,5 @@ class CachedAttention:
         if layer == len(self._caches):
             self._caches.append(KVCache(key[:0], value[:0]))
         if len(self._caches[layer].keys) < self._slot_count:
-            self._caches[layer] = KVCache(*(_grown(part, self._slot_count) for part in self._caches[layer]))
+            self._caches[layer] = KVCache(*(grown(part, self._slot_count) for part in self._caches[layer]))
         return self._caches[layer]
-
-
-def _grown(tensor: Tensor, rows: int) -> Tensor:
-    larger = recurring(tensor, (rows, *tensor.shape[1:]))
-    larger[: len(tensor)] = tensor
-    return larger

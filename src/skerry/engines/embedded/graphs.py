@@ -7,17 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skerry.engines.embedded.state_cache import SCRATCH
 from skerry.kernels.common import Ints
 
 LEAST_ROWS = 32
 LEAST_SLOTS = 2**16
-COLUMNS = 5  # of each row: its token, its position, its slot, and where its path starts and stops
+COLUMNS = 6  # of each row: its token, its position, its state, its slot, and where its path starts and stops
+STATE_COLUMN = 2
 
 
 class DecodeGraph:
     """Captures `forward` for a number of rows, and replays it for as long as the rows fit.
 
-    `forward` takes the five columns [rows] and all the paths' slots, and returns the logits [rows, vocabulary].
+    `forward` takes the columns [rows] and all the paths' slots, and returns the logits [rows, vocabulary].
     """
 
     def __init__(self, forward: Callable[..., Tensor], device: torch.device) -> None:
@@ -33,7 +35,7 @@ class DecodeGraph:
         """Capture anew at the next call. This is needed whenever the weights or the cache move in memory."""
         self._rows = 0
 
-    def __call__(self, ids: Ints, paths: Sequence[Ints]) -> Tensor:
+    def __call__(self, ids: Ints, positions: Ints, states: Ints, paths: Sequence[Ints]) -> Tensor:
         """The logits after each path's last token. Spare rows follow those."""
         slots = np.concatenate(paths)
         lengths = np.array([len(path) for path in paths])
@@ -48,16 +50,23 @@ class DecodeGraph:
 
         # Spare rows repeat a real one, so they write to the cache only what that writes too.
         order = np.concatenate([np.arange(len(paths)), np.full(self._rows - len(paths), lengths.argmin())])
-        columns = np.stack([ids, lengths - 1, slots[stops - 1], stops - lengths, stops])[:, order]
-        self._inputs[: columns.size + len(slots)].copy_(torch.from_numpy(np.concatenate([*columns, slots])))
+        columns = np.stack([ids, positions, states, slots[stops - 1], stops - lengths, stops])[:, order]
 
         with torch.cuda.device(self._device):
             if not still_fits and self._can_capture:
+                # Capturing runs the forward several times, and each would move a recurrent state on.
+                trial = columns.copy()
+                trial[STATE_COLUMN] = SCRATCH
+                self._set_inputs(trial, slots)
                 self._capture()
+            self._set_inputs(columns, slots)
             if self._graph is None:
                 return self._run()
             self._graph.replay()
         return self._logits
+
+    def _set_inputs(self, columns: Ints, slots: Ints) -> None:
+        self._inputs[: columns.size + len(slots)].copy_(torch.from_numpy(np.concatenate([*columns, slots])))
 
     def _run(self) -> Tensor:
         columns = self._inputs[: COLUMNS * self._rows].view(COLUMNS, -1)

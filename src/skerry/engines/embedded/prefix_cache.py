@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 ROOT = -1  # the parent of a sequence's first token
 
@@ -19,6 +19,7 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.on_eviction: Callable[[int], None] = lambda slot: None
         self._slot_of: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
         self._key_of: list[tuple[int, int]] = []  # the inverse of that
         self._holders: list[int] = []  # how many paths hold each slot
@@ -42,20 +43,26 @@ class PrefixCache:
             slot = self._slot_of.get((parent, tokens[len(path)]))
             if slot is None:
                 return
-            self._holders[slot] += 1
-            self._idle.pop(slot, None)
+            self._hold(slot)
             path.append(slot)
 
     def allocate(self, path: array[int], tokens: Sequence[int], count: int) -> Sequence[int]:
-        """Extend `path` by `count` new slots, and return those for the caller to fill. There must be room."""
+        """Extend `path` by `count` slots, and return those for the caller to fill. There must be room.
+
+        A token that is cached keeps its slot. A hybrid model computes such a token again, for its state.
+        """
         for token in tokens[len(path) : len(path) + count]:
             key = (path[-1] if path else ROOT, token)
-            if len(self._key_of) < self.capacity:
+            if key in self._slot_of:
+                slot = self._slot_of[key]
+                self._hold(slot)
+            elif len(self._key_of) < self.capacity:
                 slot = len(self._key_of)
                 self._key_of.append(key)
                 self._holders.append(1)
             else:
                 slot, _ = self._idle.popitem(last=False)
+                self.on_eviction(slot)
                 del self._slot_of[self._key_of[slot]]
                 self._key_of[slot] = key
                 self._holders[slot] = 1
@@ -69,3 +76,7 @@ class PrefixCache:
             self._holders[slot] -= 1
             if not self._holders[slot]:
                 self._idle[slot] = None
+
+    def _hold(self, slot: int) -> None:
+        self._holders[slot] += 1
+        self._idle.pop(slot, None)

@@ -3,6 +3,7 @@
 It is synchronous, and runs on the trainer's thread or in a process of its own. engine.py is its asynchronous front.
 """
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
@@ -15,7 +16,8 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from skerry.config import EngineConfig
-from skerry.engines.embedded.cache_size import default_cache_tokens
+from skerry.engines.embedded.cache_size import CacheSizes, cache_budget
+from skerry.engines.embedded.hybrid_runner import HybridRunner
 from skerry.engines.embedded.prefix_caching_runner import PrefixCachingRunner
 from skerry.engines.embedded.sampling import sample
 from skerry.engines.embedded.sequence import Sequence
@@ -27,6 +29,7 @@ from skerry.kernels.report import KernelReport
 from skerry.models import verify
 from skerry.models.decoding_policy import DecodingPolicy
 from skerry.models.loading import ModelSpec
+from skerry.models.matrices import Matrices
 from skerry.records import Turn
 
 PROBE_CACHE_TOKENS = 64
@@ -62,18 +65,20 @@ class BatchScheduler:
 
     @if_out_of_memory("Loading the engine's model", "Take a smaller one, or serve it elsewhere: see engine.backend.")
     def __init__(
-        self, spec: ModelSpec, config: EngineConfig, tokenizer: PreTrainedTokenizerBase, version: int = 0
+        self,
+        spec: ModelSpec,
+        config: EngineConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        version: int = 0,
+        lent: Matrices | None = None,
     ) -> None:
-        self._policy = DecodingPolicy(spec)
+        self._policy = DecodingPolicy(spec, lent)
         verify.check_kernels(self._policy, "a decoding step", self._probe)
         self._policy.free_derived_weights()
         self._tokenizer = tokenizer
         self._capacity = spec.context_tokens
-        self._max_batch = config.max_batch
+        self._config = config
         self._version = version
-
-        cache_tokens = config.cache_tokens or default_cache_tokens(self._policy.model.config, spec)
-        self._runner = self._new_runner(cache_tokens, config.prefill_tokens)
 
         self._sequences: dict[int, Sequence] = {}  # by request id, oldest first
         self._request_ids: dict[Sequence, int] = {}
@@ -100,7 +105,7 @@ class BatchScheduler:
             requests = (sequence.request for sequence in self._sequences.values())
             self._runner.borrow_prefix(requests, self._trainer_prefill)
 
-        batch = list(islice(self._sequences.values(), self._max_batch))
+        batch = list(islice(self._sequences.values(), self._config.max_batch))
         ready, logits = self._runner.advance(batch)
 
         finished: dict[int, Turn] = {}
@@ -141,9 +146,22 @@ class BatchScheduler:
         if for_another_process:
             torch.cuda.empty_cache()
 
+    @functools.cached_property
+    def _runner(self) -> ModelRunner:
+        """It is made when it is first needed, so that its cache is sized after the trainer has loaded."""
+        config, policy = self._config, self._policy
+        sizes = CacheSizes.of(policy.model, policy.dtype)
+        tokens = config.cache_tokens or sizes.tokens_in(cache_budget(str(policy.device), config.placement))
+        return self._new_runner(tokens, config.prefill_tokens)
+
     def _new_runner(self, cache_tokens: int, prefill_tokens: int) -> ModelRunner:
-        runner_class = PrefixCachingRunner if self._policy.shares_prefixes else TransformersRunner
-        return runner_class(self._policy, cache_tokens, prefill_tokens)
+        policy = self._policy
+        if not policy.shares_prefixes:
+            return TransformersRunner(policy, cache_tokens, prefill_tokens)
+        if not policy.state_bytes:
+            return PrefixCachingRunner(policy, cache_tokens, prefill_tokens)
+        states = CacheSizes.of(policy.model, policy.dtype).most_states(cache_tokens)
+        return HybridRunner(policy, cache_tokens, prefill_tokens, states)
 
     @torch.inference_mode()
     def _probe(self) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import random
 
 from skerry.engines.protocol import Request
+from skerry.kernels.common import Ints
 from skerry.records import Finish, Turn
 
 
@@ -18,6 +19,7 @@ class Sequence:
         self.logprobs: list[float] = []  # of the sampled tokens
         self.versions: list[int] = []  # of the policy that sampled each
         self.random = random.Random(request.seed)
+        self.positions: Ints | None = None  # [3, context + 1], once a model with positions on a grid has needed them
 
     @property
     def max_tokens(self) -> int:

@@ -23,8 +23,9 @@ def sends_adapter(config: EngineConfig, spec: ModelSpec) -> bool:
     """Whether servers get the adapter alone, in place of the merged model.
 
     vLLM and SGLang add an adapter's change to each layer's rounded output, which in bf16 erases most of a small one.
+    And their own base is not quantized as the trainer's is.
     """
-    return bool(spec.lora) and (spec.precision == "fp32" or config.transfer == "adapter")
+    return bool(spec.lora) and not spec.is_4bit and (spec.precision == "fp32" or config.transfer == "adapter")
 
 
 class Releases:

@@ -1,0 +1,168 @@
+"""`skerry plan`: whether a job fits in a GPU's memory, and which settings would make it fit."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from skerry.config import Config
+from skerry.errors import UsageError
+from skerry.models import loading
+from skerry.run import memory
+from skerry.run.memory import Estimate
+from skerry.run.model_files import policy_spec
+
+GIB = 2**30  # a "24 GB" GPU has about 24 of these
+USUAL_PROMPT_TOKENS = 1024
+USUAL_RANK = 16
+LEAST_TOKENS = 512
+
+Settings = dict[str, Any]  # by dotted key
+
+
+class Way(NamedTuple):
+    """Settings with which the job fits."""
+
+    settings: Settings
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """What `skerry plan` finds. `str` gives its report."""
+
+    model: str
+    hardware: str
+    device_bytes: int
+    estimate: Estimate  # with the settings as they are
+    ways: list[Way]  # if it does not fit. Those that change the training least come first
+
+    @property
+    def fits(self) -> bool:
+        return self.estimate.total <= self.device_bytes
+
+    def __str__(self) -> str:
+        estimate = self.estimate
+        lines = [f"{self.model} on {self.hardware}, with sequences of up to {estimate.longest:,} tokens", ""]
+        lines += [f"  {name:<26}{size / GIB:>7.1f}" for name, size in estimate.parts.items()]
+        lines += [f"  {'in all':<26}{estimate.total / GIB:>7.1f} GiB", ""]
+        if self.fits:
+            return "\n".join([*lines, f"It fits, {_how_it_trains(estimate)}."])
+        if not self.ways:
+            return "\n".join([*lines, "It does not fit, and no setting makes it. Take more GPUs or a smaller model."])
+
+        lines.append("It does not fit. It would with any one of these:")
+        for settings, fitting in self.ways:
+            flags = " ".join(
+                f"--{key} {value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
+            )
+            lines += ["", f"  {flags}", f"      {fitting.total / GIB:.1f} GiB, {_how_it_trains(fitting)}"]
+        return "\n".join(lines)
+
+
+def _how_it_trains(estimate: Estimate) -> str:
+    checkpointing = " and activation checkpointing" if estimate.recomputes else ""
+    return f"with micro-batches of {estimate.micro_batch_tokens:,} tokens{checkpointing}"
+
+
+class Planner:
+    """Estimates a job on `gpus` GPUs of `gpu_memory` GiB, or else on this machine's device.
+
+    `tokens` is the length of the longest sequence, with its prompt.
+    """
+
+    def __init__(self, config: Config, gpu_memory: float | None, gpus: int | None, tokens: int | None) -> None:
+        self._config = config
+        self._tokens = tokens or config.rollout.max_context_tokens
+        self._model = loading.load_config(config.model)
+        self._device = "cuda" if gpu_memory else loading.choose_device(config.device)
+        self._best_precision = "bf16" if gpu_memory else loading.choose_precision("auto", self._device)
+        self._gpus = gpus or max(config.trainer.processes, 0 if gpu_memory else torch.cuda.device_count())
+
+        if self._device == "cpu":
+            if gpus:
+                raise UsageError("--gpus needs --gpu-memory, since this run would be on the CPU.")
+            self._device_bytes = psutil.virtual_memory().total // config.trainer.processes
+            self._hardware = f"the CPU, with {self._device_bytes / GIB:.0f} GiB for each rank"
+            return
+        if config.trainer.processes > self._gpus:
+            raise UsageError(f"trainer.processes = {config.trainer.processes}, but --gpus is {self._gpus}.")
+        self._device_bytes = int(gpu_memory * GIB) if gpu_memory else torch.cuda.mem_get_info(self._device)[1]
+        self._hardware = f"{self._gpus} GPU{'s' * (self._gpus > 1)} of {self._device_bytes / GIB:.0f} GiB"
+
+    def plan(self) -> MemoryPlan:
+        estimate = self._estimate({})
+        ways = [] if estimate.total <= self._device_bytes else self._ways(estimate.longest)
+        return MemoryPlan(self._config.model, self._hardware, self._device_bytes, estimate, ways)
+
+    def _ways(self, longest: int) -> list[Way]:
+        """Each set of changes that fits and holds no other that does. If none does, the last with shorter sequences."""
+        ways: list[Way] = []
+        candidates = list(self._candidates())
+        for settings in candidates:
+            if not any(way.settings.items() <= settings.items() for way in ways):
+                ways += self._if_it_fits(settings)
+
+        tokens = 1 << (longest - 1).bit_length()
+        while not ways and tokens > LEAST_TOKENS:
+            tokens //= 2
+            ways += self._if_it_fits(candidates[-1] | {"rollout.max_context_tokens": tokens})
+        return ways
+
+    def _if_it_fits(self, settings: Settings) -> list[Way]:
+        estimate = self._estimate(settings)
+        return [Way(settings, estimate)] if estimate.total <= self._device_bytes else []
+
+    def _candidates(self) -> Iterator[Settings]:
+        """Changes to try, of which the last saves most."""
+        config = self._config
+        free: Settings = {}  # these change next to nothing in what is learnt
+        if (
+            self._device != "cpu"
+            and config.trainer.processes < self._gpus
+            and self._has_engine(config.trainer.processes)
+        ):
+            free["trainer.processes"] = self._gpus
+        if config.precision == "fp32" != self._best_precision:
+            free["precision"] = self._best_precision
+        if config.trainer.activation_checkpointing is False:
+            free["trainer.activation_checkpointing"] = True
+        if config.trainer.micro_batch_tokens:
+            free["trainer.micro_batch_tokens"] = min(config.trainer.micro_batch_tokens, 2048)
+        if config.engine.cache_tokens:
+            free["engine.cache_tokens"] = min(config.engine.cache_tokens, 8192)
+        yield free
+
+        if not config.lora.is_on:
+            yield free | {"optimizer.state": "8bit"}
+            if self._device != "cpu":
+                yield free | {"trainer.offload": True}
+            free = free | {"lora.rank": USUAL_RANK}
+            yield free
+        yield free | ({} if config.lora.base == "4bit" else {"lora.base": "4bit"})
+
+    def _has_engine(self, ranks: int) -> bool:
+        """Whether the engine is on the first rank's device."""
+        engine = self._config.engine
+        is_colocated = engine.backend == "embedded" and engine.placement == "colocated"
+        return is_colocated or not (engine.urls or (self._device != "cpu" and self._gpus > ranks))
+
+    def _estimate(self, settings: Settings) -> Estimate:
+        config = _changed(self._config, settings)
+        precision = self._best_precision if config.precision == "auto" else config.precision
+        spec = policy_spec(config, self._model, config.trainer.train_vision, self._device, precision)
+        tokens = min(self._tokens or USUAL_PROMPT_TOKENS + config.token_limit, spec.context_tokens)
+        config = _changed(config, {"rollout.max_episode_tokens": min(config.token_limit, tokens)})
+        has_engine = self._has_engine(config.trainer.processes)
+        return memory.estimate(config, spec, tokens - config.token_limit, self._device_bytes, has_engine)
+
+
+def _changed(config: Config, settings: Settings) -> Config:
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        update = {section: getattr(config, section).model_copy(update={name: value})} if section else {name: value}
+        config = config.model_copy(update=update)
+    return config
