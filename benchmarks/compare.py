@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,7 +98,7 @@ def measure(python: str, script: str, job: Job, variables: dict[str, str]) -> Ti
     )
 
 
-def run_side(side: str, workload: str, chats: list[Chat], options: argparse.Namespace) -> Timing:
+def run_side(side: str, model: str, workload: str, chats: list[Chat], options: argparse.Namespace) -> Timing:
     """Write the tasks into a fresh folder, and let one side train on them."""
     variables = dict(QUIET_AND_LOCAL)
     if side == "skerry-earlier":
@@ -109,7 +109,7 @@ def run_side(side: str, workload: str, chats: list[Chat], options: argparse.Name
         rows = [{"prompt": chat, "median_delay": options.median_delay, "turns": options.turns} for chat in chats]
         tasks.write_text("".join(json.dumps(row) + "\n" for row in rows))
         job = Job(
-            model=options.model,
+            model=model,
             tasks=str(tasks),
             output=folder,
             precision=options.precision,
@@ -135,14 +135,15 @@ def compare(workload: str, chats: list[Chat], options: argparse.Namespace) -> No
     """Run all sides on one workload, and print a row for each."""
     # An environment's delays would pass during a pause, and a GPU's steps are too short to be cut.
     takes_turns = workload != "agent" and options.device == "cpu"
+    entries = list(product(options.sides, options.model))
     contenders = []
-    for side in options.sides:
-        job = functools.partial(run_side, side, workload, chats, options)
+    for side, model in entries:
+        job = functools.partial(run_side, side, model, workload, chats, options)
         contenders.append(turns.Contender(job, TURN_SECONDS[side] if takes_turns else None))
     turns.run(contenders)
 
     baseline = None
-    for side, contender in zip(options.sides, contenders, strict=True):
+    for (side, model), contender in zip(entries, contenders, strict=True):
         timing = contender.outcome.result()
         moments = [contender.clock(moment) for moment in timing.moments]
         first_step, *steps = (end - start for start, end in pairwise(moments))
@@ -150,7 +151,7 @@ def compare(workload: str, chats: list[Chat], options: argparse.Namespace) -> No
         baseline = baseline or seconds
         print_row(
             f"`{workload}`",
-            side,
+            side if len(options.model) == 1 else f"{side}, {Path(model).name}",
             f"{seconds:.1f} ({min(steps):.1f}-{max(steps):.1f})",
             f"{seconds / baseline:.2f}",
             f"{timing.tokens:.0f}",
@@ -169,7 +170,9 @@ def print_row(*cells: str) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K: its hub id, or a folder with train.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--model", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct"], help="several must have one tokenizer"
+    )
     parser.add_argument("--workloads", nargs="+", choices=MAX_NEW_TOKENS, default=["math", "fewshot"])
     parser.add_argument("--sides", nargs="+", choices=TURN_SECONDS, default=["skerry", "trl-vllm"])
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
@@ -194,10 +197,10 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    tokenizer = load_tokenizer(options.model)
+    tokenizer = load_tokenizer(options.model[0])
     rows = gsm8k_rows(options.data)
     hardware = f"{len(os.sched_getaffinity(0))} cores" if options.device == "cpu" else torch.cuda.get_device_name()
-    print(f"{options.model}, {options.precision}, {hardware}, {options.steps - 1} timed steps\n")
+    print(f"{' and '.join(options.model)}, {options.precision}, {hardware}, {options.steps - 1} timed steps\n")
     print_row(*COLUMNS)
     print("|---" * len(COLUMNS) + "|")
     for workload in options.workloads:

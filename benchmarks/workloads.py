@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 MAX_NEW_TOKENS = {"math": 192, "fewshot": 16, "agent": 32, "long": 16}
 EXAMPLE_TOKENS = {"fewshot": 600, "agent": 400, "long": 4000}
@@ -45,7 +45,7 @@ class Job:
         path.write_text(json.dumps(asdict(self)))
 
     @classmethod
-    def load(cls, path: str) -> "Job":
+    def load(cls, path: str) -> Self:
         return cls(**json.loads(Path(path).read_text()))
 
     def report(self, step_ends: list[float], step_tokens: list[float], dropped: float = 0.0) -> None:

@@ -2,14 +2,15 @@
 # Installs the last commit as a wheel and from a git URL, each into a new environment, and trains the starter project.
 set -eu
 source=$(cd "$(dirname "$0")/.." && pwd)
+python=python$(cat "$source/.python-version")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 git clone --quiet "$source" clone
-python3 -m pip wheel --quiet --no-deps --wheel-dir wheels ./clone
+"$python" -m pip wheel --quiet --no-deps --wheel-dir wheels ./clone
 rm -rf clone
 for package in wheels/*.whl "git+file://$source"; do
-    python3 -m venv --clear environment
+    "$python" -m venv --clear environment
     environment/bin/pip install --quiet --constraint "$source/constraints.txt" "$package"
     rm -rf project
     environment/bin/skerry init project

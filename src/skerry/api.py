@@ -9,7 +9,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from skerry.config import Config, loading
 from skerry.config.loading import Settings
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
     from skerry.run.memory_plan import MemoryPlan
     from skerry.run.model_files import ModelFiles
     from skerry.run.rollout_runner import RolloutRunner
-
-Result = TypeVar("Result")
 
 
 def train(config: Settings) -> Path:
@@ -90,7 +88,7 @@ def evaluate(config: Settings) -> dict[str, float]:
     inputs = Inputs(config, training=False)
     threshold = config.agent.success_threshold
 
-    async def score(runner: "RolloutRunner", _: "ModelFiles", console: Console) -> dict[str, float]:
+    async def score(runner: RolloutRunner, _: ModelFiles, console: Console) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name in inputs.eval_sets:
             groups, notice = await runner.evaluate(name, 0, summarize, console.status)
@@ -113,7 +111,7 @@ def check(config: Settings) -> None:
 
     Algorithm(config.algorithm)  # likewise
 
-    async def report(runner: "RolloutRunner", files: "ModelFiles", console: Console) -> None:
+    async def report(runner: RolloutRunner, files: ModelFiles, console: Console) -> None:
         console.status("sampling one group")
         checked = Check(config, inputs, files)
         try:
@@ -129,7 +127,7 @@ def check(config: Settings) -> None:
 
 def plan(
     config: Settings, gpu_memory: float | None = None, gpus: int | None = None, tokens: int | None = None
-) -> "MemoryPlan":
+) -> MemoryPlan:
     """Whether the job fits on `gpus` GPUs of `gpu_memory` GiB, or else on this machine, and what would make it fit.
 
     `tokens` is the length of the longest sequence. It reads the model's config alone, and needs no GPU.
@@ -186,8 +184,8 @@ def _run(config: Config, inputs: Inputs | SftData | Recording, is_format_1: bool
         return folder.path
 
 
-def _with_rollout_runner(
-    config: Config, inputs: Inputs, work: Callable[["RolloutRunner", "ModelFiles", Console], Awaitable[Result]]
+def _with_rollout_runner[Result](
+    config: Config, inputs: Inputs, work: Callable[[RolloutRunner, ModelFiles, Console], Awaitable[Result]]
 ) -> Result:
     """Start the engine and the agents, without a trainer, and do `work` with them."""
     with garbage_collection.importing():

@@ -58,7 +58,7 @@ def openmp_parallel_address() -> int | None:
         return None
     try:
         function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         return None
     return ctypes.cast(function, ctypes.c_void_p).value
 
@@ -198,13 +198,13 @@ def packed_linear(x: Tensor, packed_weight: Tensor, bias: Tensor | None) -> Tens
 # Sharded tensors
 
 
-def dtensor_like(shard: Tensor, parameter: "DTensor") -> Tensor:
+def dtensor_like(shard: Tensor, parameter: DTensor) -> Tensor:
     """`shard` as this rank's part of a tensor that is sharded as `parameter` is. It stays on its device."""
     from torch.distributed.tensor import DTensor
 
     try:
         return DTensor(shard, parameter._spec, requires_grad=False)
-    except (AttributeError, TypeError):
+    except AttributeError, TypeError:
         pass
 
     # The public way moves the shard to the mesh's device, so it cannot serve one that is offloaded.
@@ -218,7 +218,7 @@ def dtensor_like(shard: Tensor, parameter: "DTensor") -> Tensor:
 # transformers
 
 
-def can_set_attention(model: "PreTrainedModel") -> bool:
+def can_set_attention(model: PreTrainedModel) -> bool:
     """Whether `set_attn_implementation` has an effect on this model.
 
     If transformers cannot say, the answer is yes: the start-up check then finds out by comparing logits.
@@ -227,7 +227,7 @@ def can_set_attention(model: "PreTrainedModel") -> bool:
     return ask is None or ask()
 
 
-def attention_implementation(model: "PreTrainedModel") -> str:
+def attention_implementation(model: PreTrainedModel) -> str:
     """The name of the model's current attention, as `set_attn_implementation` takes it."""
     try:
         return model.config._attn_implementation
@@ -235,7 +235,7 @@ def attention_implementation(model: "PreTrainedModel") -> str:
         raise _changed("transformers", "where a model names its attention") from None
 
 
-def to_checkpoint_layout(model: "PreTrainedModel", tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def to_checkpoint_layout(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of the model's tensors, named and shaped as in its files. Loading renames some, and stacks experts."""
     try:
         from transformers.core_model_loading import revert_weight_conversion
@@ -285,7 +285,7 @@ def device_map_that_skips(tensor_names: Iterable[str]) -> dict[str, str] | None:
     return dict.fromkeys(tensor_names, "meta") or None
 
 
-def check_skipped(model: "PreTrainedModel", tensor_names: Iterable[str]) -> None:
+def check_skipped(model: PreTrainedModel, tensor_names: Iterable[str]) -> None:
     """Raise unless `device_map_that_skips(tensor_names)` had its effect on this model."""
     unread = {name for name, parameter in model.named_parameters() if parameter.is_meta}
     skipped = set(tensor_names) & {name for name, _ in model.named_parameters()}
@@ -317,7 +317,7 @@ def lora_weights(layer: nn.Module, adapter: str) -> LoraWeights:
         down = layer.lora_A[adapter].weight  # type: ignore[index, union-attr]
         up = layer.lora_B[adapter].weight  # type: ignore[index, union-attr]
         return LoraWeights(down, up, layer.scaling[adapter], layer.fan_in_fan_out)  # type: ignore[index, arg-type]
-    except (AttributeError, KeyError):
+    except AttributeError, KeyError:
         raise _changed("peft", "where a layer keeps its adapter") from None
 
 

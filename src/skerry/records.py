@@ -94,7 +94,7 @@ class Turn:
         """The context, and then the sampled ids."""
         return self.context + self.ids
 
-    def stored_in(self, store: TokenStore) -> "Turn":
+    def stored_in(self, store: TokenStore) -> Turn:
         """The same turn, with a context that points into the store that its episode's turns share."""
         context = store.add(self.sequence)[: len(self.context)]
         return Turn(context, self.ids, self.logprobs, self.versions, self.finish)

@@ -156,3 +156,10 @@ def test_a_reward_file_can_import_its_neighbours_in_workers(tmp_path):
     (tmp_path / "neighbour_of_reward.py").write_text("VALUE = 0.25")
     (tmp_path / "math.py").write_text("from neighbour_of_reward import VALUE\ndef score(): print('hi'); return VALUE")
     assert scored(["x"], reward=f"{tmp_path / 'math.py'}:score")[0].reward == 0.25
+
+
+def test_a_reward_may_be_annotated_with_names_that_only_a_type_checker_imports():
+    def length(completion: Text) -> Score:  # noqa: F821
+        return len(completion)
+
+    assert [episode.reward for episode in scored(["abc"], reward=length, local=True)] == [3]

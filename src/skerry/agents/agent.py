@@ -3,7 +3,6 @@
 import abc
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Generic, TypeVar
 
 from skerry.agents.session import Session
 from skerry.chat.rendering import Tools
@@ -13,11 +12,8 @@ from skerry.records import Episode, Task
 from skerry.workers.rpc import RpcClient
 from skerry.workers.worker_pool import WorkerPool
 
-Worker = TypeVar("Worker")
-Target = TypeVar("Target")
 
-
-class Agent(abc.ABC, Generic[Worker]):
+class Agent[Worker](abc.ABC):
     """Plays one episode at a time in a session. `Worker` is what an episode holds from its start to its end."""
 
     needs_prompt = True  # whether each task must have one
@@ -59,7 +55,7 @@ class StatelessAgent(Agent[None]):
         return await attempt(None)
 
 
-class StatefulAgent(Agent[RpcClient[Target]]):
+class StatefulAgent[Target](Agent[RpcClient[Target]]):
     """An agent whose user code keeps state through an episode, and so stays in one worker process."""
 
     workers: WorkerPool[Target]

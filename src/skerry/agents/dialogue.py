@@ -27,7 +27,7 @@ class Dialogue:
                 self._reply = await session.continue_reply(self._reply, self._inline_text, self.tools)
             else:
                 self._reply = await session.sample(self._messages, self.tools)
-        except (ContextOverflow, LimitReached):
+        except ContextOverflow, LimitReached:
             if not session.episode.turns:
                 raise
             return None

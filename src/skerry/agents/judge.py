@@ -170,7 +170,7 @@ def _read_verdict(text: str, finish_reason: str | None) -> Verdict:
 def _retry_after(response: aiohttp.ClientResponse) -> float | None:
     try:
         return Retry().parse_retry_after(response.headers["Retry-After"])
-    except (KeyError, InvalidHeader):
+    except KeyError, InvalidHeader:
         return None
 
 

@@ -91,7 +91,7 @@ class OwnLoopAgent(StatefulAgent[AgentFunction]):
 
     needs_prompt = False
     reward_name = "run"
-    gateway: "Gateway"  # set when the run starts
+    gateway: Gateway  # set when the run starts
 
     def __init__(self, config: AgentConfig, system: str | None, debug: bool) -> None:
         super().__init__(system)

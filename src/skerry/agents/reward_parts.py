@@ -130,7 +130,7 @@ class RewardPart:
         is_list = hasattr(result, "__len__") and not isinstance(result, Mapping)
         if self.per_group and not (is_list and len(result) == len(scores)):
             raise TypeError(f"it must return a list of {len(scores)} rewards, one a completion, not {result!r:.80}")
-        return list(map(read_verdict, result if self.per_group else [result], scores))
+        return list(map(read_verdict, result if self.per_group else [result], scores, strict=True))
 
 
 def _as_given(arguments: dict[str, Any]) -> dict[str, Any]:

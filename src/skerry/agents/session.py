@@ -124,7 +124,7 @@ class Session:
         self.commit(reply)
         return reply.text
 
-    def aside(self) -> "Session":
+    def aside(self) -> Session:
         """A session for a request that is no part of the episode: it is not trained, and counts against no limit."""
         self._side_sessions += 1
         session = Session(self.sampler, self.seed, derive_seed(self._sampling_seed, "aside", self._side_sessions))

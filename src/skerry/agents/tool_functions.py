@@ -1,5 +1,6 @@
 """Plain functions as tools: their JSON schemas, and calling them with the model's arguments."""
 
+import annotationlib
 import inspect
 import typing
 from collections.abc import Callable, Mapping
@@ -106,7 +107,9 @@ def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
 def _named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {
         name: parameter
-        for name, parameter in inspect.signature(function).parameters.items()
+        for name, parameter in inspect.signature(
+            function, annotation_format=annotationlib.Format.FORWARDREF
+        ).parameters.items()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and name != "self"
     }
 

@@ -100,7 +100,7 @@ class Algorithm:
         has_other_terms = config.kl_loss_coef or config.entropy_coef or config.teacher
         self.skips_zero_advantage = self._loss.is_built_in and not has_other_terms
 
-    def __reduce__(self) -> tuple[type["Algorithm"], tuple[AlgorithmConfig, int]]:
+    def __reduce__(self) -> tuple[type[Algorithm], tuple[AlgorithmConfig, int]]:
         """Pickle only the settings. Another process finds the user's functions by itself."""
         return Algorithm, (self.config, self._token_limit)
 

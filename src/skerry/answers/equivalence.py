@@ -130,7 +130,7 @@ class Comparison:
         return self._same_quantity(gold, given)
 
     def _same_in_order(self, golds: list[str], givens: list[str]) -> bool:
-        return len(golds) == len(givens) and all(map(self._same, golds, givens))
+        return len(golds) == len(givens) and all(map(self._same, golds, givens, strict=True))
 
     def _same_in_any_order(self, golds: list[str], givens: list[str]) -> bool:
         if len(golds) != len(givens):

@@ -71,7 +71,7 @@ class PrefixTree:
         """The number of nodes."""
         return int(self.offsets[-1])
 
-    def select(self, indices: Sequence[int]) -> "PrefixTree":
+    def select(self, indices: Sequence[int]) -> PrefixTree:
         """The tree of some of the sequences, whose indices are in rising order."""
         shared = [min(self.shared[before + 1 : after + 1]) for before, after in pairwise(indices)]
         return PrefixTree([self.sequences[index] for index in indices], [0, *shared])

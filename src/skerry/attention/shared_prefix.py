@@ -33,7 +33,7 @@ class SharedPrefix:
     collect the gradient of each micro-batch. `close` then makes the prefix's one backward pass.
     """
 
-    def __init__(self, ids: Tokens, parent: "SharedPrefix | None") -> None:
+    def __init__(self, ids: Tokens, parent: SharedPrefix | None) -> None:
         self.ids = ids
         self.parent = parent
         self.detached = Prefilled([], [])
@@ -50,7 +50,7 @@ class SharedPrefix:
         self._pairs.append((tensor, detached))
         return detached
 
-    def adopt(self, other: "SharedPrefix") -> None:
+    def adopt(self, other: SharedPrefix) -> None:
         """Take over the forward pass of an open prefix, if that has the same tokens."""
         if not self.parent and np.array_equal(self.ids, other.ids):
             self._pairs = other._pairs
@@ -102,7 +102,7 @@ class SharedPrefixAttention(TreeAttention):
         return super().__call__(query, self._with_prefix(key), self._with_prefix(value), scoring)
 
     @functools.cached_property
-    def recurrence(self) -> "SharedPrefixRecurrence":
+    def recurrence(self) -> SharedPrefixRecurrence:
         skipped = length(self._prefix)
         parents = self.visibility.tree.parents()[skipped:] - skipped  # the prefix's last token becomes ~0
         ends = np.array([len(parents) - 1] if self._opens else [], np.int64)

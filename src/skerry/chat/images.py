@@ -4,8 +4,6 @@ In a context, each token of an image is a negative id made from the image's dige
 caches and prefix trees share an image exactly when its content is the same, and need to know nothing of images.
 """
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import io

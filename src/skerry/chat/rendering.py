@@ -1,7 +1,5 @@
 """Messages to text, and text to tokens and back, by the model's own chat template and tokenizer."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

@@ -66,7 +66,7 @@ def _sharegpt_calls(content: Any) -> list[dict[str, Any]]:
     """The calls of a message whose text is one call as JSON, or a list of them."""
     try:
         functions = json.loads(content)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return []
     return [
         {"type": "function", "function": each} for each in (functions if isinstance(functions, list) else [functions])

@@ -56,7 +56,7 @@ class JsonCalls(Syntax):
     closing: str
 
     @classmethod
-    def between(cls, opening: str, closing: str) -> "JsonCalls":
+    def between(cls, opening: str, closing: str) -> JsonCalls:
         """The syntax with these tags. Either may be empty, as in Llama 3."""
         return cls("JSON", re.escape(opening) or BARE_CALL, closing)
 
@@ -217,7 +217,7 @@ def _json_at(text: str, at: int, closing: str, next_opening: str) -> tuple[objec
     start = _expect("", text, at, "JSON").end()
     try:
         _, value_end = json.JSONDecoder().raw_decode(text, start)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         value_end = start  # reading it then names the fault
 
     ends = [re.escape(closing)] if closing else []

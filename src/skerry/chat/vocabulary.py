@@ -1,7 +1,5 @@
 """A check for tokens that the tokenizer has and the model lacks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 

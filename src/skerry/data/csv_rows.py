@@ -1,7 +1,5 @@
 """CSV and TSV. Every cell stays text, so that an answer such as 007 is not retyped."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 from array import array

@@ -120,5 +120,5 @@ def _as_chat(value: Any, role: str) -> list[Message]:
 def _is_at_least(reward: Any, least: float) -> bool:
     try:
         return float(reward) >= least  # it is text in a CSV file
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False

@@ -35,7 +35,7 @@ class Rows:
     def get(self, index: int) -> Row:
         return self.between(index, index + 1)[0]
 
-    def only(self, kept: Sequence[int] | NDArray[np.int64]) -> "Rows":
+    def only(self, kept: Sequence[int] | NDArray[np.int64]) -> Rows:
         """The rows with these indices."""
 
         def between(start: int, stop: int) -> list[Row]:

@@ -139,7 +139,7 @@ class TaskSet:
                 row = self._columns.read(saved)
                 if not self._problem(row):
                     yield index, row, self._prompt(row)
-            except (Unreadable, RecursionError):
+            except Unreadable, RecursionError:
                 continue
 
     def _read(self, source: Source | int, setting: str) -> Rows:

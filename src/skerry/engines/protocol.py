@@ -70,7 +70,7 @@ class Engine(Protocol):
 
 
 def finish_reason(
-    tokens: list[int], sampled: int, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase"
+    tokens: list[int], sampled: int, sampling: Sampling, tokenizer: PreTrainedTokenizerBase
 ) -> Finish | None:
     """Why a turn ends with the last of `tokens`, or None if it goes on. The last `sampled` tokens are the turn's."""
     if tokens[-1] in sampling.stop_ids:

@@ -19,7 +19,7 @@ class Weights(Protocol):
     def can_be_lent(self) -> bool:
         """Whether the trainer is in this process, which `lent` and `prefiller` need."""
 
-    async def lent(self) -> list[tuple[str, "Tensor"]]:
+    async def lent(self) -> list[tuple[str, Tensor]]:
         """The trainer's own tensors, by name."""
 
     async def prefiller(self) -> Prefill | None:

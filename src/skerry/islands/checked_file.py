@@ -35,7 +35,7 @@ def is_sound(path: Path) -> bool:
             expected = (file.metadata() or {}).get("checksum")
             names = sorted(file.keys())
         return expected is None or expected == _checksum((name, read(path, name)) for name in names)
-    except (SafetensorError, OSError):
+    except SafetensorError, OSError:
         return False
 
 

@@ -6,7 +6,7 @@ import io
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -16,8 +16,6 @@ from skerry.errors import RunError, UsageError
 from skerry.islands import tls, wire
 from skerry.storage.atomic import if_disk_fails
 
-Result = TypeVar("Result")
-Answer = TypeVar("Answer", bound=wire.Message)
 RequestOptions = dict[str, Any]  # of aiohttp
 
 LEAVE_SECONDS = 10
@@ -103,21 +101,21 @@ class Link:
                 await client.post(f"{self._url}/{session}/leave", json=message.model_dump(), **self._tls)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             return "syncer_shut_down" if getattr(error, "errno", None) == errno.ECONNREFUSED else "not_written"
-        except (aiohttp.ClientError, TimeoutError):
+        except aiohttp.ClientError, TimeoutError:
             pass  # it was written, whether or not it arrived
         return None
 
     async def close(self) -> None:
         await self._client.close()
 
-    async def _post(self, path: str, message: wire.Message, answer: type[Answer]) -> Answer:
+    async def _post[Answer: wire.Message](self, path: str, message: wire.Message, answer: type[Answer]) -> Answer:
         fields = await self._persist("POST", path, lambda: {"json": message.model_dump()}, aiohttp.ClientResponse.json)
         return answer.model_validate(fields)
 
     async def _put(self, path: str, content: bytes) -> None:
         await self._persist("PUT", path, lambda: {"data": io.BytesIO(content)}, aiohttp.ClientResponse.read)
 
-    async def _persist(
+    async def _persist[Result](
         self,
         method: str,
         path: str,
@@ -145,7 +143,7 @@ class Link:
             await asyncio.sleep(pause)
             pause = min(2 * pause, self.lease / 8, LONGEST_PAUSE_SECONDS)
 
-    async def _request(
+    async def _request[Result](
         self,
         method: str,
         path: str,

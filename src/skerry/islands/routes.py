@@ -4,7 +4,6 @@ import hmac
 import os
 from contextlib import AsyncExitStack
 from http import HTTPStatus
-from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -16,8 +15,6 @@ from skerry.islands import codec, tls, wire
 from skerry.islands.syncer import Refused, Syncer
 from skerry.storage.atomic import DiskError
 from skerry.workers.stop_signal import StopSignal
-
-Request = TypeVar("Request", bound=wire.Message)
 
 SESSION = "/{session:[0-9a-f]{16}}"
 NUMBER = "{number:[0-9]{1,9}}"
@@ -125,7 +122,7 @@ def _routes(syncer: Syncer) -> web.RouteTableDef:
     return routes
 
 
-async def _read(request: web.Request, kind: type[Request]) -> Request:
+async def _read[Request: wire.Message](request: web.Request, kind: type[Request]) -> Request:
     return kind.model_validate_json(await request.read())
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from skerry.config import IslandsConfig
 from skerry.islands import codec, wire
@@ -27,9 +27,6 @@ from skerry.storage.events import (
     RoundMerged,
     TasksLeased,
 )
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 OFTEN_REFUSED = 3
 
@@ -336,7 +333,7 @@ class Syncer:
         self._pool.apply(event)
         self._pool_changed.set()
 
-    async def _compute(
+    async def _compute[**Arguments, Result](
         self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         return await asyncio.wrap_future(self._device.submit(work, *args, **kwargs))

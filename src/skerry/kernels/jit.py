@@ -72,7 +72,7 @@ def _worker(body: Any, kinds: Any) -> Any:
     signature = types.void(types.CPointer(kinds))
     try:
         return numba.cfunc(signature, cache=True)(work)
-    except (RuntimeError, OSError):  # no folder can be written
+    except RuntimeError, OSError:  # no folder can be written
         return numba.cfunc(signature)(work)
 
 

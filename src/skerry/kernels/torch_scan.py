@@ -28,7 +28,7 @@ class Scan(NamedTuple):
         """[heads, key_dim, value_dim]"""
         return self.value.shape[1], self.key.shape[2], self.value.shape[2]
 
-    def rows(self, rows: slice) -> "Scan":
+    def rows(self, rows: slice) -> Scan:
         """The inputs of some tokens."""
         query, key, value, log_decay = (tensor[rows] for tensor in self[:4])
         return Scan(query, key, value, log_decay, None if self.beta is None else self.beta[rows])

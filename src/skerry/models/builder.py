@@ -40,7 +40,7 @@ class TrainableModel:
 
     spec: ModelSpec
     model: PreTrainedModel  # with its adapter's layers in it
-    adapter: "PeftModel | None"  # peft's wrapper of `model`, which saves the adapter
+    adapter: PeftModel | None  # peft's wrapper of `model`, which saves the adapter
     processor: ProcessorMixin | None  # if it sees images
     places: dict[str, Place]  # of its large matrices
     names: whole_model.Names | None = None  # for the adapter of a model that was loaded without its tower

@@ -25,7 +25,7 @@ class Matrix(NamedTuple):
 
 def frozen_projection(
     linears: Sequence[nn.Linear], kernels: Kernels, is_base: bool, piece_rows: int | None = None
-) -> "FusedProjection":
+) -> FusedProjection:
     """The kind of projection for these kernels. A packed one is held in pieces of `piece_rows` output features.
 
     `is_base` says that the layers are the frozen base of a model with an adapter, which must not be copied.
@@ -105,7 +105,7 @@ class AdaptedProjection(FusedProjection):
     `streamed` multiplies by the base, if the loops can.
     """
 
-    def __init__(self, linears: Sequence[nn.Linear], streamed: "StreamedProjection | None") -> None:
+    def __init__(self, linears: Sequence[nn.Linear], streamed: StreamedProjection | None) -> None:
         super().__init__(linears)
         self._streamed = streamed
 

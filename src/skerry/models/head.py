@@ -28,7 +28,7 @@ class LogitTransform:
     cap: float | None = None
 
     @classmethod
-    def of(cls, config: PretrainedConfig) -> "LogitTransform":
+    def of(cls, config: PretrainedConfig) -> LogitTransform:
         """The transform that a config seems to describe. The start-up check finds out whether it is the model's."""
 
         def setting(*names: str) -> float | None:

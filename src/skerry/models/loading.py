@@ -77,11 +77,11 @@ class ModelSpec:
         """The most tokens in a prompt and its reply."""
         return self.max_context_tokens or UNSTATED_CONTEXT
 
-    def for_training(self, trainer: TrainerConfig) -> "ModelSpec":
+    def for_training(self, trainer: TrainerConfig) -> ModelSpec:
         """This spec, with the settings of `[trainer]` that decide which parameters train."""
         return replace(self, freeze_router=trainer.freeze_router)
 
-    def saved_in(self, checkpoint: Path) -> "ModelSpec":
+    def saved_in(self, checkpoint: Path) -> ModelSpec:
         """This spec, with its trained weights read from a checkpoint."""
         if self.lora:
             return replace(self, lora=LoraConfig(adapter=str(checkpoint), base=self.lora.base))
@@ -189,7 +189,7 @@ def find_file(name: str, file: str) -> Path | None:
         if cached is None:
             return Path(hf_hub_download(name, file))
         return Path(cached) if isinstance(cached, str) else None
-    except (OSError, ValueError, EntryNotFoundError):
+    except OSError, ValueError, EntryNotFoundError:
         return None
 
 

@@ -29,7 +29,7 @@ CHANGES_MORE = "changes more than linear layers and experts, such as {}"
 MAMBA_FAMILIES = ("nemotron_h", "falcon_h1")  # peft refuses to adapt the `out_proj` of their Mamba layers
 
 
-def attach(model: PreTrainedModel, spec: ModelSpec, names: whole_model.Names | None) -> "PeftModel":
+def attach(model: PreTrainedModel, spec: ModelSpec, names: whole_model.Names | None) -> PeftModel:
     """Add the adapter to `model` in place, and freeze all else. Returns peft's wrapper of the model."""
     assert spec.lora is not None
     if spec.lora.adapter is None:
@@ -117,7 +117,7 @@ def rank(config: LoraConfig) -> int:
     return max([stored.r, *stored.rank_pattern.values()])
 
 
-def save(adapter: "PeftModel", tensors: dict[str, Tensor], folder: Path) -> None:
+def save(adapter: PeftModel, tensors: dict[str, Tensor], folder: Path) -> None:
     """Write a folder that peft loads. `tensors` are the adapter's factors, named as in the model that it wraps."""
     state = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
     # Left to decide about the embeddings, peft would ask the hub.
@@ -131,7 +131,7 @@ def _import_peft() -> ModuleType:
     return importlib.import_module("peft")
 
 
-def _new_adapter(model: PreTrainedModel, spec: ModelSpec, config: LoraConfig) -> "PeftModel":
+def _new_adapter(model: PreTrainedModel, spec: ModelSpec, config: LoraConfig) -> PeftModel:
     peft = _import_peft()
     targets = _target_layers(model, config.targets, spec.trains_vision)
     settings = peft.LoraConfig(
@@ -151,7 +151,7 @@ def _new_adapter(model: PreTrainedModel, spec: ModelSpec, config: LoraConfig) ->
     return adapter
 
 
-def _load_adapter(model: PreTrainedModel, folder: str, names: whole_model.Names | None) -> "PeftModel":
+def _load_adapter(model: PreTrainedModel, folder: str, names: whole_model.Names | None) -> PeftModel:
     def refusal(problem: str) -> UsageError:
         return UsageError(f'lora.adapter = "{folder}" {problem}. Merge it, and give the result as model.')
 
@@ -221,7 +221,7 @@ def _matches(layer_name: str, target: str) -> bool:
     return layer_name == target or layer_name.endswith(f".{target}")
 
 
-def _why_unsupported(adapter: "PeftModel") -> str | None:
+def _why_unsupported(adapter: PeftModel) -> str | None:
     """What keeps Skerry from training a stored adapter, if anything does."""
     model = adapter.get_base_model()
     is_lora = adapter.peft_config[ADAPTER_NAME].peft_type == "LORA"

@@ -97,7 +97,7 @@ class Policy(nn.Module):
             self.verify_forward()
 
     @property
-    def adapter(self) -> "PeftModel | None":
+    def adapter(self) -> PeftModel | None:
         return self.trainable.adapter
 
     @property

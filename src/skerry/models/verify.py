@@ -76,7 +76,7 @@ def find_logit_transform(model: PreTrainedModel) -> LogitTransform | None:
 
 
 @torch.no_grad()
-def try_sharing(policy: "Policy") -> None:
+def try_sharing(policy: Policy) -> None:
     """Switch the policy to Skerry's attention, or leave it on its own and set `why_unshared`."""
     body = policy.model.get_decoder() if policy.vision else policy.model
     policy.why_unshared = _why_unshareable(policy, body)
@@ -97,7 +97,7 @@ def try_sharing(policy: "Policy") -> None:
     policy.use_kernels(chosen)  # again, since the fused layers have kept the narrow window
 
 
-def check_kernels(policy: "Policy", what: str, run: Callable[[], Sequence[Tensor]]) -> None:
+def check_kernels(policy: Policy, what: str, run: Callable[[], Sequence[Tensor]]) -> None:
     """Fall back to plain torch unless `run` gives the same results on the policy's kernels as there."""
     chosen = policy.kernels
     if chosen == PLAIN_TORCH:
@@ -120,7 +120,7 @@ def check_kernels(policy: "Policy", what: str, run: Callable[[], Sequence[Tensor
             return
 
 
-def check_training_kernels(policy: "Policy", probe: Callable[[], Tensor]) -> None:
+def check_training_kernels(policy: Policy, probe: Callable[[], Tensor]) -> None:
     """`check_kernels` on a forward and a backward pass. `probe` is `Policy.probe`, called through the root module.
 
     The gradient is taken at the embeddings. It has passed every layer there, and needs no memory for each weight.
@@ -141,7 +141,7 @@ def check_training_kernels(policy: "Policy", probe: Callable[[], Tensor]) -> Non
     check_kernels(policy, "a backward pass", logprobs_and_gradient)
 
 
-def _why_unshareable(policy: "Policy", body: PreTrainedModel) -> str | None:
+def _why_unshareable(policy: Policy, body: PreTrainedModel) -> str | None:
     """What rules out a prefix tree before anything is run."""
     layer_types = getattr(policy.model.config.get_text_config(), "layer_types", None) or ()
     if others := set(layer_types) - SHAREABLE_LAYER_TYPES:
@@ -154,7 +154,7 @@ def _why_unshareable(policy: "Policy", body: PreTrainedModel) -> str | None:
     return None
 
 
-def _own_logits(policy: "Policy") -> OwnLogits:
+def _own_logits(policy: Policy) -> OwnLogits:
     text = policy.model(input_ids=policy.tensor(PROBE_SEQUENCES), use_cache=False).logits
     if not policy.vision:
         return OwnLogits(text, None)
@@ -162,7 +162,7 @@ def _own_logits(policy: "Policy") -> OwnLogits:
     return OwnLogits(text, policy.model(**inputs, use_cache=False).logits)
 
 
-def _problem_with_packing(policy: "Policy", body: PreTrainedModel, kernels: Kernels, expected: OwnLogits) -> str | None:
+def _problem_with_packing(policy: Policy, body: PreTrainedModel, kernels: Kernels, expected: OwnLogits) -> str | None:
     """Run the probes as prefix trees on these kernels, and say what goes wrong."""
 
     def packed_logits(tree: PrefixTree, inputs: dict[str, Any], images: dict[str, bytes]) -> Tensor:

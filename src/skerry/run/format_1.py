@@ -22,7 +22,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     """The run's config.toml. Empty if the file is gone or damaged."""
     try:
         return tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
 
 

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from skerry.agents.setup import AgentSetup
 from skerry.config import AgentConfig, Config, Source
@@ -18,7 +17,6 @@ from skerry.run.column_checks import ColumnChecks
 
 # A source of rows, or else a number of blank tasks, for an agent that makes its own from the seed.
 TaskSource = Source | int
-Set = TypeVar("Set", bound=Tasks)
 
 
 class Inputs:
@@ -59,7 +57,7 @@ class Inputs:
         )
 
 
-def held_out(sets: Sequence[Set], share: float, holdout_by_row: bool = False) -> dict[str, Set]:
+def held_out[Set: Tasks](sets: Sequence[Set], share: float, holdout_by_row: bool = False) -> dict[str, Set]:
     """Take `share` of its rows away from each training set, and return those as evaluation sets by name."""
     if not share:
         return {}

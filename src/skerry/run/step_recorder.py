@@ -22,7 +22,7 @@ class StepRecorder:
     ownership: Ownership
     is_colocated: bool  # the engine
 
-    def begin_step(self) -> "StepRecord":
+    def begin_step(self) -> StepRecord:
         """Call this as the wait for a batch begins."""
         return StepRecord(self)
 

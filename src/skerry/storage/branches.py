@@ -19,7 +19,7 @@ class Branches(Sequence[list[Message]]):
         self.texts = texts
 
     @classmethod
-    def of(cls, conversations: Iterable[list[Message]]) -> "Branches":
+    def of(cls, conversations: Iterable[list[Message]]) -> Branches:
         """The same conversations in this form."""
         if isinstance(conversations, Branches):
             return conversations

@@ -82,7 +82,7 @@ class StoredGroups:
         return f"{self.describe_loss(place)}, and was skipped."
 
     @cached_property
-    def _index(self) -> "_Index":
+    def _index(self) -> _Index:
         return _Index(self.path)
 
     def _read_at(self, position: int, place: Place) -> Group | None:
@@ -91,7 +91,7 @@ class StoredGroups:
             with self.path.open("rb") as file:
                 file.seek(position)
                 line = file.readline()
-        except (FileNotFoundError, OverflowError):
+        except FileNotFoundError, OverflowError:
             return None
 
         if json_lines.is_intact(line):
@@ -215,7 +215,7 @@ def _format_1_group(line: bytes) -> Group | None:
     try:
         record = json_values.loads(line)
         return decode(record) if format_1.is_group(record) else None
-    except (ValueError, LookupError, RecursionError):
+    except ValueError, LookupError, RecursionError:
         return None
 
 

@@ -50,7 +50,7 @@ def _parse_any(line: bytes, path: Path) -> Line | None:
     """The slower way, for any line: a start, one with a copy in it, one of format 1, or a damaged one."""
     try:
         fields = msgspec.json.decode(line, type=dict[str, Any])
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
     stored_format = fields.get("format")

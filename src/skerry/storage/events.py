@@ -49,7 +49,7 @@ class RunStarted(Start, tag="run_started", kw_only=True):
 
     log_offset: Count | None = msgspec.field(default=None, name="tape_offset")  # a syncer writes it; it voids nothing
 
-    def as_resume(self, log_offset: int, changes: dict[str, list[Any]]) -> "RunResumed":
+    def as_resume(self, log_offset: int, changes: dict[str, list[Any]]) -> RunResumed:
         """The same facts, for a later start."""
         fields: dict[str, Any] = msgspec.structs.asdict(self) | {"log_offset": log_offset}
         return RunResumed(**fields, changes=changes)

@@ -78,7 +78,7 @@ def decode(record: Record) -> Group:
     return group
 
 
-def _encode_episode(episode: Episode, opening: "array[int]") -> Record:
+def _encode_episode(episode: Episode, opening: array[int]) -> Record:
     writer = DeltaWriter(token_array())
     writer.add(opening)
 
@@ -109,7 +109,7 @@ def _episode(
     return Episode(turns=turns, branches=branches, images=images, **fields)
 
 
-def _decode_turns(episode: Record, opening: "array[int]") -> list[Turn]:
+def _decode_turns(episode: Record, opening: array[int]) -> list[Turn]:
     """A stored episode's turns. Their contexts point into its sequences, which stay as compact as they are on disk."""
     store = DeltaStore(token_array(), [[Piece(0, 0, 0, opening)]])
     for pieces in episode["sequences"]:
@@ -126,7 +126,7 @@ def _decode_turns(episode: Record, opening: "array[int]") -> list[Turn]:
     return turns
 
 
-def _decode_format_1_turns(stored: list[list[Any]], opening: "array[int]") -> list[Turn]:
+def _decode_format_1_turns(stored: list[list[Any]], opening: array[int]) -> list[Turn]:
     """The turns of format 1, where each holds how many tokens of the turn before it keeps, and what it adds."""
     store = TokenStore()
     turns = []

@@ -5,14 +5,12 @@ import operator
 import statistics
 from collections.abc import Iterable, Sequence
 from itertools import compress
-from typing import TypeGuard, TypeVar
+from typing import TypeGuard
 
 from skerry.storage.reports import GroupSummary
 from skerry.telemetry.eval_scores import Tally
 from skerry.telemetry.metric_rows import DraftRow, Row, mean, ratio, without_unknown
 from skerry.telemetry.pass_at_k import pass_at_k
-
-T = TypeVar("T")
 
 
 class UsableEpisodes:
@@ -24,7 +22,7 @@ class UsableEpisodes:
         self.drop_reasons = list(filter(None, reasons))  # of the episodes that are left out
         self._is_usable = [not reason for reason in reasons] if self.drop_reasons else None
 
-    def select(self, values_by_group: Iterable[Sequence[T]]) -> list[T]:
+    def select[T](self, values_by_group: Iterable[Sequence[T]]) -> list[T]:
         """The usable episodes' values, from a list for each group that has a value for each of its episodes."""
         values = _concatenated(values_by_group)
         if self._is_usable is None:
@@ -48,7 +46,7 @@ def reward_metrics(episodes: UsableEpisodes, threshold: float) -> DraftRow:
         return reward_metrics(UsableEpisodes(scored), threshold)
 
     sample_counts = episodes.select([group.samples for group in groups])
-    reward_over_samples = math.fsum(map(operator.mul, rewards, sample_counts))
+    reward_over_samples = math.fsum(map(operator.mul, rewards, sample_counts, strict=True))
     row: DraftRow = {
         "rollout/episode_raw_reward": mean(rewards),
         "rollout/raw_reward": ratio(reward_over_samples, sum(sample_counts)),
@@ -134,7 +132,7 @@ def _correct_episode_metrics(episodes: UsableEpisodes, lengths: list[int], thres
     }
 
     if are_all_known(correct_logprobs) and 0 not in correct_lengths:
-        logprobs_per_token = map(operator.truediv, correct_logprobs, correct_lengths)
+        logprobs_per_token = map(operator.truediv, correct_logprobs, correct_lengths, strict=True)
         row["rollout/correct/neg_log_prob"] = ratio(-math.fsum(logprobs_per_token), len(correct_lengths))
     return row
 
@@ -150,7 +148,7 @@ def _known(values: Sequence[float | None]) -> Sequence[float]:
     return [value for value in values if value is not None]
 
 
-def _concatenated(lists: Iterable[Sequence[T]]) -> list[T]:
+def _concatenated[T](lists: Iterable[Sequence[T]]) -> list[T]:
     joined: list[T] = []
     for values in lists:
         joined += values

@@ -4,8 +4,6 @@ A place is an anchor if the digest of the items from there on is the least of th
 items, so a stretch has the same anchors wherever it stands. The method is known as winnowing, or minimizers.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Iterator
 from typing import NamedTuple

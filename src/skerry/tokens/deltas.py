@@ -4,20 +4,16 @@ An agent that rewrites its history makes a new sequence each turn, which is most
 code serves tokens and texts, in memory and on disk.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from skerry.tokens.anchors import AnchorIndex
 
-Items = TypeVar("Items", "array[int]", str)
 
-
-class Piece(NamedTuple, Generic[Items]):
+class Piece[Items: ("array[int]", str)](NamedTuple):
     """`length` items of the earlier sequence number `source` from `start` on, and then the new items `added`."""
 
     source: int
@@ -34,7 +30,7 @@ class Stretch(NamedTuple):
     stop: int
 
 
-class DeltaStore(Generic[Items]):
+class DeltaStore[Items: ("array[int]", str)]:
     """Numbered sequences, each a list of pieces. Nothing in it ever changes, but its last sequence may grow.
 
     A piece copies from a sequence that may itself be made of copies. That keeps the number of pieces a turn constant.
@@ -103,7 +99,7 @@ class Match:
     shift: int  # its place in the source minus its place here
 
 
-class DeltaWriter(Generic[Items]):
+class DeltaWriter[Items: ("array[int]", str)]:
     """Adds sequences to a new store, and finds what each shares with the earlier ones.
 
     It holds the latest sequence whole, and an index for the search. The store needs neither, and outlives it.
@@ -193,7 +189,9 @@ def _append_match(matches: list[Match], match: Match) -> None:
     matches.append(match)
 
 
-def common_length(first: Items, second: Items, here: int = 0, there: int = 0, backwards: bool = False) -> int:
+def common_length[Items: ("array[int]", str)](
+    first: Items, second: Items, here: int = 0, there: int = 0, backwards: bool = False
+) -> int:
     """How many items are equal from `here` in the first sequence and `there` in the second.
 
     It compares whole slices, which double in size until one differs, and then halve.

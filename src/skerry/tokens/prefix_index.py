@@ -1,12 +1,9 @@
 """A lookup of the earlier sequences that a new sequence begins with."""
 
 import hashlib
-from typing import Generic, TypeVar
-
-Value = TypeVar("Value")
 
 
-class PrefixIndex(Generic[Value]):
+class PrefixIndex[Value]:
     """Values filed under byte strings, to find those whose string another one begins with.
 
     It keeps only the length and digest of each string, since an episode's prompts together grow with the square of its

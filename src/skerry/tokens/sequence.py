@@ -1,7 +1,5 @@
 """A list-like view of token ids, and the store that the views of an episode share."""
 
-from __future__ import annotations
-
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -24,12 +24,10 @@ from skerry.training.distributed.ranks import ALONE, Ranks
 from skerry.training.micro_batches import BackwardResult, MicroBatch, ModelName, Scores, TrainedModel, TrainerInfo
 from skerry.training.models import Specs
 from skerry.training.trainer import Trainer
-from skerry.training.transport import Arguments, Call, LocalTransport, Result, TrainerFactory, Transport
+from skerry.training.transport import Call, LocalTransport, TrainerFactory, Transport
 from skerry.training.weight_sender import TrainerWeights, WeightSender
 from skerry.workers.rpc import Callback, RpcClient
 from skerry.workers.stop_signal import StopSignal
-
-Target = TypeVar("Target")
 
 
 class TrainerClient:
@@ -54,7 +52,7 @@ class TrainerClient:
         self._is_mid_step = False  # whether a step has begun to change the weights, and has not ended
 
     @classmethod
-    async def connect(cls, transport: Transport, executor: Executor, config: TrainerConfig) -> "TrainerClient":
+    async def connect(cls, transport: Transport, executor: Executor, config: TrainerConfig) -> TrainerClient:
         """The client of a trainer that has been built. `executor` is the thread for this process's tensor work."""
         sender = await _Attached.build(transport, WeightSender)
         info = await transport.broadcast(Call(Trainer.describe))
@@ -89,7 +87,7 @@ class TrainerClient:
         if not self._transport.in_process:
             await self._transport.broadcast(Call(Trainer.release_memory))
 
-    async def prepare(
+    async def prepare[**Arguments, Result](
         self, work: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         """Do a step's own work, such as packing, off the event loop, which serves rollouts meanwhile."""
@@ -108,7 +106,7 @@ class TrainerClient:
         """Size the micro-batches anew, by the memory that is free now."""
         self.info = await self._transport.broadcast(Call(Trainer.describe))
 
-    async def attach(self, factory: Callable[[Policy, Ranks], Target]) -> RpcClient[Target]:
+    async def attach[Target](self, factory: Callable[[Policy, Ranks], Target]) -> RpcClient[Target]:
         """Build an object beside the policy on every rank. All ranks run a call, and the first one's result counts."""
         return await _Attached.build(self._transport, factory)
 
@@ -130,7 +128,7 @@ class TrainerClient:
         await self._transport.broadcast(Call(Trainer.export, folder, chat_files, precision))
 
 
-class _Attached(RpcClient[Target]):
+class _Attached[Target](RpcClient[Target]):
     """The handle on an object that lives beside the policy on every rank."""
 
     alive = True
@@ -141,7 +139,7 @@ class _Attached(RpcClient[Target]):
         self._key = key
 
     @staticmethod
-    async def build(transport: Transport, factory: Callable[[Policy, Ranks], Target]) -> "_Attached[Target]":
+    async def build(transport: Transport, factory: Callable[[Policy, Ranks], Target]) -> _Attached[Target]:
         return _Attached(transport, await transport.broadcast(Call(Trainer.attach, factory)))
 
     async def close(self) -> None:

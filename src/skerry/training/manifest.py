@@ -58,7 +58,7 @@ def read(folder: Path) -> Manifest:
     except ValidationError as error:
         first = error.errors()[0]
         raise Damaged(f"{STATE_FILE} has a wrong {'.'.join(map(str, first['loc'])):.100}: {first['msg']}") from None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise Damaged(f"{STATE_FILE} is not JSON") from None
     for name, file in manifest.files.items():
         if (size := regular_file(folder / name).stat().st_size) != file.size:

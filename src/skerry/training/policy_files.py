@@ -57,7 +57,7 @@ def _model_files(folder: Path) -> list[str]:
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(regular_file(path).read_bytes())
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         content = None
     if not isinstance(content, dict):
         raise Damaged(f"{path.name} is not a JSON object")

@@ -121,7 +121,7 @@ class _Step:
         return StepReport(**report, packed_tokens=packed_tokens, unpacked_tokens=unpacked_tokens)
 
     async def _update_policy(
-        self, algorithm: Algorithm, update: Packing, columns: Columns, lr: float, tally: "_Tally"
+        self, algorithm: Algorithm, update: Packing, columns: Columns, lr: float, tally: _Tally
     ) -> Scores:
         if not (algorithm.needs_episode_ratio or algorithm.needs_episode_correction):
             return await self._optimize("policy", update, lambda pack: _rows(columns, pack), lr, tally)
@@ -135,7 +135,7 @@ class _Step:
         return await self._optimize("policy", update, lambda pack: _rows(columns, pack) | sums.columns(pack), lr, tally)
 
     async def _optimize(
-        self, model: TrainedModel, update: Packing, columns_of: Callable[[Pack], Columns], lr: float, tally: "_Tally"
+        self, model: TrainedModel, update: Packing, columns_of: Callable[[Pack], Columns], lr: float, tally: _Tally
     ) -> Scores:
         """One optimizer update. Returns the scores that the model gave before it."""
 

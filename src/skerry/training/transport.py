@@ -3,24 +3,21 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Concatenate, Protocol
 
 if TYPE_CHECKING:
     from skerry.training.distributed.ranks import Ranks
     from skerry.training.trainer import Trainer
 
-Target = TypeVar("Target")
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 StopCheck = Callable[[], None]  # raises if the run is to stop
 TrainerFactory = Callable[["Ranks", StopCheck], "Trainer"]
 
 
-class Call(Generic[Target, Result]):
+class Call[Target, Result]:
     """A method with its arguments, as in `Call(Trainer.optim_step, "policy", lr)`. mypy checks them, and it pickles."""
 
-    def __init__(
+    def __init__[**Arguments](
         self,
         method: Callable[Concatenate[Target, Arguments], Result],
         /,
@@ -42,10 +39,10 @@ class Transport(Protocol):
     def in_process(self) -> bool:
         """Whether the trainer is in the run's own process, so that results may be its own tensors."""
 
-    async def scatter(self, calls: Sequence["Call[Trainer, Result]"]) -> list[Result]:
+    async def scatter[Result](self, calls: Sequence[Call[Trainer, Result]]) -> list[Result]:
         """Run one call on each rank, and return each rank's result."""
 
-    async def broadcast(self, call: "Call[Trainer, Result]") -> Result:
+    async def broadcast[Result](self, call: Call[Trainer, Result]) -> Result:
         """Run the same call on every rank, and return the first rank's result."""
 
     async def ping(self) -> None:
@@ -57,15 +54,15 @@ class LocalTransport:
 
     in_process = True
 
-    def __init__(self, executor: Executor, trainer: "Trainer") -> None:
+    def __init__(self, executor: Executor, trainer: Trainer) -> None:
         self._executor = executor
         self._trainer = trainer
 
-    async def scatter(self, calls: Sequence["Call[Trainer, Result]"]) -> list[Result]:
+    async def scatter[Result](self, calls: Sequence[Call[Trainer, Result]]) -> list[Result]:
         [call] = calls
         return [await self.broadcast(call)]
 
-    async def broadcast(self, call: "Call[Trainer, Result]") -> Result:
+    async def broadcast[Result](self, call: Call[Trainer, Result]) -> Result:
         return await asyncio.wrap_future(self._executor.submit(call, self._trainer))
 
     async def ping(self) -> None:

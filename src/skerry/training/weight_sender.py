@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -23,8 +23,6 @@ from skerry.training import export
 from skerry.training.distributed.ranks import ALONE, Ranks, full_tensor
 from skerry.training.models import can_reuse_prefix
 from skerry.workers.rpc import RpcClient, ThreadClient
-
-Result = TypeVar("Result")
 
 PART_BYTES = 2**26
 
@@ -157,7 +155,7 @@ class TrainerWeights:
         return await self._sender.call(WeightSender.logprobs, ids)
 
 
-async def _finish_writing(call: Coroutine[Any, Any, Result]) -> Result:
+async def _finish_writing[Result](call: Coroutine[Any, Any, Result]) -> Result:
     """Await a call that writes into a folder. If this is cancelled, it still waits until the trainer is done.
 
     The caller removes the folder next. The first rank would then fail alone, and no checkpoint could follow.

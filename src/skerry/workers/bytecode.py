@@ -35,7 +35,7 @@ def outline_of_source(text: bytes) -> Outline:
     try:
         with warnings.catch_warnings(action="ignore"):
             return outline(compile(text, "", "exec", dont_inherit=True))
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return Outline()
 
 

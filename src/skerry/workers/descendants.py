@@ -61,7 +61,7 @@ def _marks_by_limit() -> bool:
     try:
         soft, hard = resource.getrlimit(RLIMIT_LOCKS)
         resource.setrlimit(RLIMIT_LOCKS, (soft, hard))
-    except (OSError, ValueError):  # some sandboxes do not have this limit
+    except OSError, ValueError:  # some sandboxes do not have this limit
         return False
     return hard == resource.RLIM_INFINITY
 

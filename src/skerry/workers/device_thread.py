@@ -13,13 +13,11 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Executor, Future
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from skerry.errors import Interrupted
 from skerry.workers.stop_signal import StopSignal
 
-P = ParamSpec("P")
-T = TypeVar("T")
 ECHO_SECONDS = 0.1  # wrappers such as `timeout` and `uv run` pass on a Ctrl-C that the run has also got
 
 
@@ -29,12 +27,12 @@ class DeviceThread(Executor):
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def submit[**P, T](self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         self._jobs.put((future, functools.partial(fn, *args, **kwargs)))
         return future
 
-    def run(self, main: Coroutine[Any, Any, T], stop_signal: StopSignal) -> T:
+    def run[T](self, main: Coroutine[Any, Any, T], stop_signal: StopSignal) -> T:
         """Run `main` on a new event loop, and do the jobs that it submits until it ends."""
         outcome: Future[T] = Future()
         outcome.add_done_callback(lambda _: self._jobs.put(None))

@@ -1,5 +1,6 @@
 """Finding the functions that a config names."""
 
+import annotationlib
 import asyncio
 import contextlib
 import functools
@@ -64,7 +65,9 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], label: str, args: Mapping[str, Any], skip: int = 0) -> None:
         try:
-            parameters = list(inspect.signature(function).parameters.values())[skip:]
+            # An annotation may name what is imported only for a type checker.
+            signature = inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+            parameters = list(signature.parameters.values())[skip:]
         except ValueError:
             raise UsageError(f"{label} has no signature to fill by name. Wrap it in a function.") from None
         if positional := [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY and p.default is p.empty]:

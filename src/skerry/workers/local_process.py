@@ -49,7 +49,7 @@ class LocalProcess(asyncio.SubprocessProtocol):
         self._has_exited = asyncio.Event()
 
     @classmethod
-    async def start(cls) -> "LocalProcess":
+    async def start(cls) -> LocalProcess:
         open_files.raise_limit()
         process = cls(_JANITOR.admit())
         try:

@@ -65,7 +65,7 @@ class RayProcess:
         self._relaying = asyncio.create_task(self._relay())
 
     @classmethod
-    async def start(cls, address: str, options: dict[str, Any]) -> "RayProcess":
+    async def start(cls, address: str, options: dict[str, Any]) -> RayProcess:
         return cls(address, options)
 
     def send(self, pieces: Iterable[bytes]) -> None:

@@ -9,7 +9,7 @@ import itertools
 import pickle
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Concatenate, overload
 
 import cloudpickle
 
@@ -21,12 +21,7 @@ Callback = Callable[..., Coroutine[Any, Any, Any]]
 Reply = asyncio.Future[tuple[Any, Any]]  # a result and an error
 
 
-Target = TypeVar("Target")
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-class RpcClient(abc.ABC, Generic[Target]):
+class RpcClient[Target](abc.ABC):
     """The caller's handle on a target. A call names the method by its class, as in `client.call(Tracker.feed)`.
 
     So mypy checks each call's arguments and result, wherever the target lives.
@@ -36,7 +31,7 @@ class RpcClient(abc.ABC, Generic[Target]):
     alive: bool
 
     @overload
-    async def call(
+    async def call[**Arguments, Result](
         self,
         method: Callable[Concatenate[Target, Arguments], Coroutine[Any, Any, Result]],
         /,
@@ -45,7 +40,7 @@ class RpcClient(abc.ABC, Generic[Target]):
     ) -> Result: ...
 
     @overload
-    async def call(
+    async def call[**Arguments, Result](
         self,
         method: Callable[Concatenate[Target, Arguments], Result],
         /,
@@ -70,7 +65,7 @@ class RpcClient(abc.ABC, Generic[Target]):
         """Carry one call to the target."""
 
 
-class ThreadClient(RpcClient[Target]):
+class ThreadClient[Target](RpcClient[Target]):
     """A target in this process. Its plain methods run on an executor, and its asynchronous ones on the event loop."""
 
     in_process = True
@@ -81,9 +76,9 @@ class ThreadClient(RpcClient[Target]):
         self._target = target
 
     @staticmethod
-    async def start(
+    async def start[**Arguments](
         executor: Executor, factory: Callable[Arguments, Target], /, *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> "ThreadClient[Target]":
+    ) -> ThreadClient[Target]:
         """Build the target on the executor."""
         target = await asyncio.wrap_future(executor.submit(factory, *args, **kwargs))
         return ThreadClient(executor, target)
@@ -105,7 +100,7 @@ class WorkerError(Exception):
     """The target raised. The message is its traceback."""
 
 
-class ProcessClient(RpcClient[Target]):
+class ProcessClient[Target](RpcClient[Target]):
     """A target in a child process, which can be killed alone, keeps its state, and ends when this one does.
 
     It is not multiprocessing's, which would run the user's script again and cannot take a notebook's functions.
@@ -126,14 +121,14 @@ class ProcessClient(RpcClient[Target]):
         self._reader = asyncio.create_task(self._read(process.replies))
 
     @staticmethod
-    async def start(
+    async def start[**Arguments](
         factory: Callable[Arguments, Target], /, *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> "ProcessClient[Target]":
+    ) -> ProcessClient[Target]:
         """Start a local process, and build the target there."""
         return await ProcessClient.start_packed(pack(functools.partial(factory, **kwargs), *args), LocalProcess.start)
 
     @classmethod
-    async def start_packed(cls, target: bytes, spawn: Callable[[], Awaitable[Process]]) -> "ProcessClient[Target]":
+    async def start_packed(cls, target: bytes, spawn: Callable[[], Awaitable[Process]]) -> ProcessClient[Target]:
         client = cls(await spawn())
         try:
             await client._exchange([target], None)

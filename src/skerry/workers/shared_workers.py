@@ -11,7 +11,7 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 from skerry.workers.rpc import Callback, ProcessClient, RpcClient, WorkerDied
 
@@ -20,7 +20,6 @@ FEW_CALLS = 3  # so few are tried alone, and not in halves
 PING_SECONDS = 0.2
 BLOCKED_SHARE = 0.1  # of a call's time: with more of it blocked, a timeout may be another call's fault
 LEAST_PATIENCE_SECONDS = 1.0
-T = TypeVar("T")
 Waiting = Callable[[], AbstractContextManager[None]]
 
 
@@ -39,7 +38,7 @@ class SharedWorkers:
         self._patience = float("inf")  # how long a retry's process may be blocked
         self._watchers: set[asyncio.Task[None]] = set()
 
-    async def run(self, work: Callable[[RpcClient[Any]], Awaitable[T]], waiting: Waiting) -> T:
+    async def run[T](self, work: Callable[[RpcClient[Any]], Awaitable[T]], waiting: Waiting) -> T:
         cohort = self._main
         while True:
             async with self._seat(cohort, waiting) as seat:
@@ -47,7 +46,7 @@ class SharedWorkers:
                     result = await work(seat)
                     if seat.is_undisturbed():
                         return result
-                except (WorkerDied, TimeoutError):
+                except WorkerDied, TimeoutError:
                     if seat.is_undisturbed():
                         raise
                 if seat.has_timed_out:  # each further round of the search must not take as long
@@ -61,7 +60,7 @@ class SharedWorkers:
         await asyncio.gather(*self._watchers)
 
     @contextlib.asynccontextmanager
-    async def _seat(self, cohort: "_Cohort", waiting: Waiting) -> AsyncIterator["_Seat"]:
+    async def _seat(self, cohort: _Cohort, waiting: Waiting) -> AsyncIterator[_Seat]:
         cohort.members += 1
         cohort.most_members = max(cohort.most_members, cohort.members) if cohort.members > 1 else 1
         try:
@@ -75,7 +74,7 @@ class SharedWorkers:
             if cohort is not self._main and not cohort.members and cohort.process:
                 await cohort.process.client.close()
 
-    async def _start_watched(self, is_retry: bool) -> "_WatchedProcess":
+    async def _start_watched(self, is_retry: bool) -> _WatchedProcess:
         async with contextlib.AsyncExitStack() as slot:
             if is_retry:
                 await slot.enter_async_context(self._retry_slots)
@@ -85,7 +84,7 @@ class SharedWorkers:
         watcher.add_done_callback(self._watchers.discard)
         return process
 
-    async def _watch(self, process: "_WatchedProcess", is_retry: bool, slot: contextlib.AsyncExitStack) -> None:
+    async def _watch(self, process: _WatchedProcess, is_retry: bool, slot: contextlib.AsyncExitStack) -> None:
         """Ping a process for as long as it lives, and then give its slot back."""
         async with slot:
             while not process.client.is_closed:
@@ -103,7 +102,7 @@ class _Cohort:
         self.most_members = 0  # since it was last empty
 
     @functools.cached_property
-    def halves(self) -> "itertools.cycle[_Cohort]":
+    def halves(self) -> itertools.cycle[_Cohort]:
         return itertools.cycle([_Cohort(), _Cohort()])
 
 

@@ -2,9 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class StopSignal:
@@ -26,7 +24,7 @@ class StopSignal:
         if self.reason is not None:
             raise self.reason
 
-    async def guard(self, work: Coroutine[Any, Any, T]) -> T:
+    async def guard[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work`, but cancel it and raise the reason as soon as there is one."""
         task = asyncio.create_task(work)
         self._guarded.add(task)

@@ -183,7 +183,7 @@ def _pin_spec(name: str, spec: ModuleSpec | None) -> str | None:
 def _find(name: str) -> ModuleSpec | None:
     try:
         return None if name == "__main__" else importlib.util.find_spec(name)
-    except (ImportError, ValueError):  # a module that was made by hand has no spec
+    except ImportError, ValueError:  # a module that was made by hand has no spec
         return None
 
 

@@ -121,7 +121,7 @@ class Worker:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
         self._loop.call_soon_threadsafe(lambda: key in self._tasks and self._tasks[key].cancel())
 
-    def _ask(self, job: int, *args: Any) -> "Future[Any]":
+    def _ask(self, job: int, *args: Any) -> Future[Any]:
         """Call the callback that came with the call `job`."""
         key, request = next(self._keys), pickle.dumps((job, args))
         future = self._asked[key] = Future[Any]()

@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext, suppress
-from typing import Generic, TypeVar
 
 from skerry.config import AgentConfig
 from skerry.errors import RunError, UsageError
@@ -21,11 +20,9 @@ START_SECONDS = 600
 FILES_SECONDS = 60  # for which a start in mid-run waits for some files to be closed
 FILES_POLL_SECONDS = 0.1
 TRIES_IF_LOST = 3
-T = TypeVar("T")
-Target = TypeVar("Target")
 
 
-class WorkerPool(Generic[Target]):
+class WorkerPool[Target]:
     """The processes for one setting's code. Each builds its own target, as `factory(section)`.
 
     Plain code gets one of `size` processes to itself. Asynchronous code runs together in one more. A call that is
@@ -73,7 +70,7 @@ class WorkerPool(Generic[Target]):
         """Start a process now, so that an error in the user's code shows before the run begins."""
         await self.run(shared, lambda _: asyncio.sleep(0))
 
-    async def run(
+    async def run[T](
         self, shared: bool, work: Callable[[RpcClient[Target]], Awaitable[T]], waiting: Waiting = nullcontext
     ) -> T:
         """Do `work` with a process, and again if it failed through no fault of its own.

@@ -23,7 +23,7 @@ class CacheSizes(NamedTuple):
     state: int  # one sequence's recurrent state
 
     @classmethod
-    def of(cls, model: PreTrainedModel, dtype: torch.dtype) -> "CacheSizes":
+    def of(cls, model: PreTrainedModel, dtype: torch.dtype) -> CacheSizes:
         config = model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads

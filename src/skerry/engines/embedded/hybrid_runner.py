@@ -5,8 +5,6 @@ so snapshots are kept only where a later request is likely to begin: at the end 
 where a prompt parts from the cached ones.
 """
 
-from __future__ import annotations
-
 from array import array
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The bookkeeping of the KV cache: which token's keys and values lie in which slot."""
 
-from __future__ import annotations
-
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The engine's fast path: one forward pass prefills and decodes all running sequences, each distinct token once."""
 
-from __future__ import annotations
-
 import math
 from array import array
 from collections.abc import Iterable
@@ -116,7 +114,7 @@ class PrefixCachingRunner:
     def _take_prefix(self, prefilled: Prefilled, last_slot: int) -> None:
         """Fill the first slots."""
         tensors = prefilled.keys_and_values
-        self._kv_caches = list(map(KVCache, tensors[::2], tensors[1::2]))
+        self._kv_caches = list(map(KVCache, tensors[::2], tensors[1::2], strict=True))
         self._resize(max(self._slot_count, last_slot + 2))  # so that they are copied before anything is written
 
     def _follow(self, sequence: Sequence, path: array[int], schedule: Schedule) -> None:

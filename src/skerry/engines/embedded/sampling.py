@@ -52,7 +52,7 @@ def _sample_alike(logits: Tensor, sequences: list[Sequence]) -> list[SampledToke
     logprobs = probs.gather(-1, tokens).log()
     if not logprobs.isfinite().all():
         raise RunError("The model's logits are not finite. If training has diverged, lower optimizer.lr.")
-    return list(map(SampledToken, tokens.flatten().tolist(), logprobs.flatten().tolist()))
+    return list(map(SampledToken, tokens.flatten().tolist(), logprobs.flatten().tolist(), strict=True))
 
 
 def _penalize_repeats_(logits: Tensor, sequences: list[Sequence], penalty: float) -> None:

@@ -39,7 +39,7 @@ class RemoteEngine:
         self,
         replicas: Sequence[Replica],
         releases: Releases,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         limit: ContextLimit,
         load_seconds: float,
         patience: float,

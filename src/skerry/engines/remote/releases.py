@@ -31,9 +31,7 @@ def sends_adapter(config: EngineConfig, spec: ModelSpec) -> bool:
 class Releases:
     """Makes each version of the policy into what servers load: a folder, or a transfer."""
 
-    def __init__(
-        self, config: EngineConfig, folder: Path, spec: ModelSpec, tokenizer: "PreTrainedTokenizerBase"
-    ) -> None:
+    def __init__(self, config: EngineConfig, folder: Path, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> None:
         self._config = config
         self._folder = folder
         self._precision = spec.precision

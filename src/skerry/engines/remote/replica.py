@@ -5,12 +5,10 @@ import contextlib
 import statistics
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from skerry.engines.protocol import Sampling
 from skerry.engines.remote.server import Piece, Server, ServerError
 
-T = TypeVar("T")
 POLL_SECONDS = 0.05
 HEALTH_SECONDS = 30
 MAX_GAP = {16: 0.25, 32: 0.01}  # a mean gap in log-probs that rounding to that many bits does not explain
@@ -121,7 +119,7 @@ def _gap(first: list[float], second: list[float]) -> float:
     return statistics.fmean(abs(a - b) for a, b in zip(first, second, strict=True))
 
 
-async def within(seconds: float, work: Awaitable[T]) -> T:
+async def within[T](seconds: float, work: Awaitable[T]) -> T:
     """Await a server's answer for at most this long."""
     try:
         return await asyncio.wait_for(work, seconds)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from skerry.errors import SkerryError
 from skerry.training.distributed.launch import STOP_SIGNALS
-from skerry.training.transport import Call, Result, TrainerFactory
+from skerry.training.transport import Call, TrainerFactory
 from skerry.workers import streams
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Rank:
         self._ranks.take_devices(first_device)
         self._trainer = factory(self._ranks, self._check_stop)
 
-    def call_trainer(self, call: "Call[Trainer, Result]") -> Result:
+    def call_trainer[Result](self, call: Call[Trainer, Result]) -> Result:
         return call(self._trainer)
 
     def ping(self) -> None:

@@ -19,7 +19,7 @@ from skerry.config import TrainerConfig
 from skerry.errors import RunError, SkerryError
 from skerry.training.distributed import launch
 from skerry.training.distributed.rank import Rank, RankProcess, Rendezvous, Stopped
-from skerry.training.transport import Call, Result, TrainerFactory
+from skerry.training.transport import Call, TrainerFactory
 from skerry.workers.local_process import WorkerDied
 from skerry.workers.rpc import ProcessClient
 from skerry.workers.stop_signal import StopSignal
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 PING_SECONDS = 5
 
 
-def message_for(call: "Call[Trainer, Any]") -> bytes:
+def message_for(call: Call[Trainer, Any]) -> bytes:
     """The bytes that a rank is sent for a call of its trainer."""
     return cloudpickle.dumps(Call(Rank.call_trainer, call))
 
@@ -51,7 +51,7 @@ class RankGroup:
     @classmethod
     async def start(
         cls, config: TrainerConfig, threads: int, stack: AsyncExitStack, executor: Executor, stop_signal: StopSignal
-    ) -> "RankGroup":
+    ) -> RankGroup:
         """Start the ranks, which share `threads` and end with `stack`. They have no trainer until `build`."""
         group = cls(launch.rank_count(config), executor, stop_signal)
         folder = tempfile.mkdtemp(prefix="skerry-")
@@ -77,12 +77,12 @@ class RankGroup:
         """Build a trainer on each rank."""
         await self._send_to_all(cloudpickle.dumps(Call(Rank.build, factory, first_device)))
 
-    async def scatter(self, calls: Sequence["Call[Trainer, Result]"]) -> list[Result]:
+    async def scatter[Result](self, calls: Sequence[Call[Trainer, Result]]) -> list[Result]:
         # Not on the event loop, which serves rollouts meanwhile.
         pickling = self._executor.submit(lambda: [message_for(call) for call in calls])
         return await self._send(await asyncio.wrap_future(pickling))
 
-    async def broadcast(self, call: "Call[Trainer, Result]") -> Result:
+    async def broadcast[Result](self, call: Call[Trainer, Result]) -> Result:
         results: list[Result] = await self._send_to_all(message_for(call))
         return results[0]
 
@@ -113,7 +113,9 @@ class RankGroup:
             self._stop_signal.check()
             raise
 
-    async def _ask_first(self, ask: Callable[[ProcessClient[RankProcess]], Coroutine[Any, Any, Result]]) -> Result:
+    async def _ask_first[Result](
+        self, ask: Callable[[ProcessClient[RankProcess]], Coroutine[Any, Any, Result]]
+    ) -> Result:
         """Make a call to the first rank's process, and watch the other ranks while it runs."""
         if self._failure:
             raise self._failure

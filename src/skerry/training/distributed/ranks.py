@@ -3,7 +3,7 @@
 import math
 import os
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from skerry.training.distributed.rank import Rendezvous
 
-T = TypeVar("T")
 
 # Along "data", each rank has other micro-batches and another shard of every parameter.
 Dimension = Literal["data"]
@@ -28,7 +27,7 @@ class Ranks:
 
     index = 0
     count = 1
-    mesh: "DeviceMesh | None" = None  # without one, nothing is sharded
+    mesh: DeviceMesh | None = None  # without one, nothing is sharded
     device: str | None = None
 
     @property
@@ -59,7 +58,7 @@ ALONE = Ranks()
 class Peers(Ranks):
     """A rank in a process group. With no `rendezvous`, torchrun's variables say which one it is."""
 
-    def __init__(self, timeout: float, rendezvous: "Rendezvous | None" = None) -> None:
+    def __init__(self, timeout: float, rendezvous: Rendezvous | None = None) -> None:
         # Messages and offloaded tensors go by gloo. NCCL starts only when a GPU's tensor needs it.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         deadline = timedelta(seconds=timeout)
@@ -83,7 +82,7 @@ class Peers(Ranks):
             torch.cuda.set_device(self.device)
         self.mesh = init_device_mesh(first.type, (self.count,), mesh_dim_names=("data",))
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """The first rank's value."""
         box = [value]
         dist.broadcast_object_list(box, src=0)
@@ -95,7 +94,7 @@ class Peers(Ranks):
         dist.scatter_object_list(box, messages, src=0)
         return box[0]
 
-    def gather_on_first(self, value: T) -> list[T]:
+    def gather_on_first[T](self, value: T) -> list[T]:
         """Every rank's value on the first rank, and an empty list on the others."""
         values: list[Any] = [None] * self.count if self.is_first else []
         dist.gather_object(value, values or None, dst=0)
