@@ -17,6 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from skerry import private_apis
 from skerry.errors import UsageError
+from skerry.models import experts
 
 
 def plain_attention(query, key, value, scale, visible):
@@ -179,6 +180,30 @@ def test_stacked_experts_go_back_to_the_layout_of_their_files(model_of, monkeypa
     monkeypatch.setitem(sys.modules, "transformers.core_model_loading", None)
     with pytest.raises(UsageError, match="pip install"):
         private_apis.to_checkpoint_layout(model, {})
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen2_moe", "nemotron_h"])
+def test_the_steps_of_an_experts_module_make_up_its_forward(family, model_of, monkeypatch):
+    module = next(filter(experts.is_experts, tiny.plain(model_of(family)).modules()))
+    torch.manual_seed(0)
+    inputs = torch.randn(9, 32), torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
+    expected = module(*inputs)
+    torch.testing.assert_close(experts.Experts(module, {})(*inputs), expected)
+
+    monkeypatch.delattr("transformers.integrations.moe._grouped_mm")
+    torch.testing.assert_close(experts.Experts(module, {})(*inputs), expected)
+    with pytest.raises(UsageError, match="how experts apply their gate"):
+        private_apis.activate_experts(types.SimpleNamespace(has_gate=True), expected)
+    with pytest.raises(UsageError, match="how experts norm"):
+        private_apis.norm_experts(types.SimpleNamespace(has_post_expert_norm=True), expected, inputs[1])
+
+
+def test_an_adapter_of_a_bare_parameter_names_it(model_of):
+    model = tiny.plain(model_of("gpt_oss"))
+    base = model.model.layers[0].mlp.experts
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["layers.0.mlp.experts.down_proj"])
+    modules = peft.get_peft_model(model, settings).modules()
+    assert list(filter(None, map(private_apis.adapted_parameter, modules))) == [(base, "down_proj")]
 
 
 def test_a_device_map_leaves_some_tensors_unread_and_adds_no_hooks(model_of):

@@ -3,6 +3,7 @@
 import functools
 from unittest import mock
 
+import numpy as np
 import pytest
 import reference
 import tiny
@@ -20,7 +21,9 @@ from reference import (
     turn,
 )
 
-from skerry.attention import dense_block, tiled
+from skerry.attention import dense_block, flash, tiled
+from skerry.attention.prefix_tree import PrefixTree
+from skerry.attention.visibility import Visibility
 from skerry.models import head, verify
 from skerry.training.packing import PREFIX_SAVING
 
@@ -145,3 +148,19 @@ def test_a_sampled_eos_is_trained_when_it_is_also_the_pad_id(model_of):
     before = token_logprobs(trainer, groups)[0]
     trainer.step(build_batch(groups), lr=1e-3)
     assert token_logprobs(trainer, groups)[0][0] > before[0] + 0.01
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_plan_for_flash_attention_gives_each_query_its_own_keys_with_cached_nodes_between(window):
+    """The kernel needs a GPU. It takes a run's queries for its last keys."""
+    tree = PrefixTree([np.arange(12), np.array([0, 1, 2, 3, 4, 9, 9, 9, 9])])
+    is_query = ~np.isin(tree.positions(), [0, 3, 4, 6])
+    ancestors = {node: path[: place + 1].tolist() for path in tree.paths() for place, node in enumerate(path)}
+
+    (call,) = flash.plan(Visibility(tree, is_query), window, torch.device("cpu"))
+    seen = []
+    for queries, keys in zip(
+        call.layout.query_starts.diff(), call.keys.split(call.layout.key_starts.diff().tolist()), strict=True
+    ):
+        seen += [keys[: len(keys) - later].tolist()[-(window or 99) :] for later in reversed(range(queries))]
+    assert seen == [ancestors[node][-(window or 99) :] for node in np.flatnonzero(is_query)]

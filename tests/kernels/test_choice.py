@@ -60,7 +60,7 @@ def test_the_log_has_the_kernels_of_each_start_and_they_may_change(project):
     for line in ("policy, attention", "critic, attention", "engine, decoding attention"):
         assert f"{line}: compiled CPU loops" in first
         assert f"{line}: plain torch" in second
-    assert f"torch {torch.__version__}" in first
+    assert f"torch {torch.__version__.partition('+')[0]}" in first
     assert "Resuming after step 1." in second
     assert max(column(run, GAP)) < 1e-4
 

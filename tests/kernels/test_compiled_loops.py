@@ -191,7 +191,7 @@ def test_decoding_attends_to_each_rows_own_path(seed, rows, heads, window, share
 
 @settings(max_examples=40)
 @given(
-    family=st.sampled_from(["llama", "qwen2", "qwen3", "gemma3"]),
+    family=st.sampled_from(["llama", "qwen2", "qwen3", "gemma3", "gpt_oss", "qwen3_5"]),
     seed=st.integers(0, 10**6),
     longest=st.sampled_from([1, 12, 80]),
     budget=st.integers(1, 600),
@@ -207,9 +207,9 @@ def test_the_gradient_is_the_padded_one(wide_model_of, family, seed, longest, bu
         assert_same(packed_gradient(trainer, groups, budget), padded_gradient(wide_model_of(family), groups))
 
 
-@settings(max_examples=20)
+@settings(max_examples=30)
 @given(
-    family=st.sampled_from(["llama", "qwen2", "gemma3"]),
+    family=st.sampled_from(["llama", "qwen2", "gemma3", "gpt_oss", "qwen3_5", "nemotron_h"]),
     seed=st.integers(0, 10**6),
     prefill_tokens=st.integers(1, 60),
     streamed=st.sampled_from([4, 192]),
@@ -222,7 +222,7 @@ def test_sampled_logprobs_are_the_models_own(wide_model_of, family, seed, prefil
     ):
         core = engine_core(wide_model_of(family), prefill_tokens=prefill_tokens)
         assert core.describe().why_unshared is None
-        assert core._policy.kernels.decode_attention == "loops"
+        assert core._policy.kernels.decode_attention == "loops", core._policy.why_plain
         assert_own_logprobs(wide_model_of(family), drain(core, requests(seed), one_at_a_time=seed % 2))
 
 

@@ -9,6 +9,7 @@ import torch
 from engine_steps import assert_own_logprobs, drain, engine_core, requests
 
 from skerry.attention import flash
+from skerry.attention.forest import Forest
 from skerry.attention.gathered_decode import GatheredDecodeAttention
 from skerry.attention.interface import KVCache, Scoring
 from skerry.attention.paged_decode import PagedDecodeAttention
@@ -17,6 +18,7 @@ from skerry.attention.tree import TreeAttention
 from skerry.engines.embedded import graphs
 from skerry.engines.protocol import Request, Sampling
 from skerry.kernels.choice import Kernels
+from skerry.kernels.torch_scan import Scan
 
 pytestmark = pytest.mark.cuda
 
@@ -56,6 +58,41 @@ def test_flash_attention_equals_the_tiles_in_values_and_gradients(window, longes
         assert error(actual, expected) < 0.01 or (window == 1 and actual.abs().max() < 1e-3)
 
 
+def test_flash_attention_equals_the_tiles_with_sinks_and_with_cached_nodes_between_queries():
+    tree = random_tree(3, 200)
+    is_query = tree.positions() // 50 != 1
+    torch.manual_seed(0)
+    shapes = [(is_query.sum(), 6, 64), *[(len(is_query), 2, 64)] * 2, (6,), (is_query.sum(), 6, 64)]
+    *tensors, sinks, grad = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in tensors]
+        own_sinks = sinks.float().requires_grad_()
+        output = TreeAttention(tree, Kernels(attention="flash"), is_query)(*inputs, Scoring(0.2, 70, sinks=own_sinks))
+        results.append([output, *torch.autograd.grad(output, [*inputs, own_sinks], grad.to(dtype))])
+    for actual, expected in zip(*results, strict=True):
+        assert error(actual, expected) < 0.02
+
+
+@pytest.mark.parametrize("has_beta", [True, False], ids=["Gated DeltaNet", "Mamba2"])
+def test_flash_linear_attention_equals_the_chunks_in_values_and_gradients(has_beta):
+    pytest.importorskip("fla")
+    parents = random_tree(2, 150).parents()
+    count, ends = len(parents), np.array([10, len(parents) - 1])
+    torch.manual_seed(0)
+    query, key = torch.nn.functional.normalize(torch.randn(2, count, 2, 64), dim=-1)
+    given = [query, key, torch.randn(count, 4, 64), -0.1 * torch.rand(count, 4), torch.rand(count, 4)]
+    results = []
+    for kernel in ("fla", "torch"):
+        *inputs, beta, start = (each.cuda().requires_grad_() for each in [*given, given[2][:64].transpose(0, 1)[None]])
+        forest = Forest(parents, ends, Kernels(scan=kernel), torch.device("cuda"))
+        output, states = forest.scan(Scan(*inputs, beta if has_beta else None), start)
+        grads = torch.autograd.grad(output.square().sum() + states.square().sum(), [*inputs, start])
+        results.append([output, states, *grads])
+    for actual, expected in zip(*results, strict=True):
+        assert error(actual, expected) < 0.03
+
+
 @pytest.mark.parametrize("scoring", [Scoring(0.2), Scoring(0.2, 70), Scoring(0.5, None, 2.0)])
 @pytest.mark.parametrize(
     ("dtype", "dim", "bound"), [(torch.float32, 80, 1e-5), (torch.bfloat16, 128, 0.01), (torch.bfloat16, 256, 0.01)]
@@ -72,7 +109,7 @@ def test_the_decoding_kernel_equals_the_gathering_one(scoring, dtype, dim, bound
     assert error(paged(query, cache, scoring), expected) < bound
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5", "lfm2"])
 @pytest.mark.parametrize("cache_tokens", [300, 4096])
 def test_a_graph_follows_rows_cache_and_weights_as_they_change(family, cache_tokens, model_of, tmp_path, monkeypatch):
     monkeypatch.setattr(graphs, "LEAST_ROWS", 2)

@@ -16,6 +16,7 @@ TASKS = 12  # at most two of them flat, so five steps or six
 ISLAND_TASKS = 120  # a pool never runs out of tasks, so it gets enough to stay in the first epoch
 HELD_OUT = [200, 201]
 VOCAB = 320
+QUANTIZABLE = {"hidden_size": 64, "intermediate_size": 64}  # smaller matrices stay as they are
 TEMPLATE = (
     "{{ bos_token }}{{ motto }}{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"
     "{% for m in messages %}<|start|>{{ m.role }}\n"
@@ -46,6 +47,8 @@ def write_project(folder, case):
     }
     for feature in features_of(case):
         settings = changed(settings, **feature.settings)
+    if {"lora", "little_memory"} <= case:
+        settings = changed(settings, lora={"base": "4bit", "experts": "frozen_router" in case})
     return settings
 
 
@@ -108,26 +111,36 @@ def _row(task_id, case, folder):
 
 def _save_model(folder, case):
     has_experts = "frozen_router" in case
+    family = {
+        (False, False): "llama",
+        (False, True): "qwen2_moe",
+        (True, False): "qwen3_5",
+        (True, True): "qwen3_next",
+    }["hybrid" in case, has_experts]
+    sizes = {"vocab_size": VOCAB} | (QUANTIZABLE if "little_memory" in case else {})
+
     if "images" in case:
-        tiny.save(folder, "idefics3" if has_experts else "gemma3_vision")
-        if has_experts:
-            _give_experts(folder)
+        is_usual = family == "llama" and "little_memory" not in case
+        tiny.save(folder, "gemma3_vision" if is_usual else "idefics3")
+        if not is_usual:
+            _replace_decoder(folder, family, sizes)
         processor = transformers.AutoProcessor.from_pretrained(folder)
         processor.chat_template = TEMPLATE
         _add_tool_calls(processor.tokenizer)
         processor.save_pretrained(folder)
     else:
-        tiny.save(folder, "qwen2_moe" if has_experts else "llama", vocab_size=VOCAB)
+        tiny.save(folder, family, **sizes)
         tokenizer = tiny.tokenizer(TEMPLATE)
         _add_tool_calls(tokenizer)
         tokenizer.save_pretrained(folder)
     return str(folder)
 
 
-def _give_experts(folder):
-    """Puts a mixture of experts in place of a vision-language model's decoder."""
+def _replace_decoder(folder, family, sizes):
+    """Puts another family in place of a vision-language model's decoder."""
+    model_type, own = tiny.FAMILIES[family]
     config = transformers.AutoConfig.from_pretrained(folder)
-    config.text_config = transformers.Qwen2MoeConfig(**tiny.COMMON | tiny.EXPERTS | {"vocab_size": VOCAB})
+    config.text_config = transformers.AutoConfig.for_model(model_type, **tiny.COMMON | own | sizes)
     torch.manual_seed(0)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
 

@@ -33,6 +33,8 @@ class Feature:
 FEATURES = [
     Feature("async", {"rollout": {"max_staleness": 2}}, lambda run: any(run.metric("rollout/staleness/mean"))),
     Feature("lora", {"lora": {"rank": 2}}, lambda run: (run.folder / "adapter").is_dir(), cost=1),
+    Feature("little_memory", {"optimizer": {"state": "8bit"}, "trainer": {"activation_checkpointing": True}}),
+    Feature("hybrid", shows=lambda run: "recurrent layers" in (run.folder / "run.log").read_text()),
     Feature("critic", {"algorithm": {"estimator": "gae"}}, lambda run: any(run.metric("train/critic/loss"))),
     Feature("two_ranks", {"trainer": {"processes": 2}}, cost=2),
     Feature("partitioned", {"engine": {"placement": "partitioned"}}, lambda run: run.was_partitioned(), cost=2),
@@ -58,7 +60,18 @@ FEATURES = [
 
 # The cases of `make test`. Every seed's cases begin with them.
 QUICK = [
-    {"async", "critic", "dynamic_sampling", "mix", "evaluation", "odd_columns", "messy_chats", "env", "sigkill"},
+    {
+        "async",
+        "critic",
+        "dynamic_sampling",
+        "mix",
+        "evaluation",
+        "odd_columns",
+        "messy_chats",
+        "hybrid",
+        "env",
+        "sigkill",
+    },
     {"async", "images", "frozen_router", "islands", "tools", "closed_pipe"},
 ]
 

@@ -106,6 +106,10 @@ def test_the_gradient_is_that_of_one_process_and_the_export_has_the_update(team,
     assert max(held) < 1.25 * sum(held) / team.count  # four experts do not divide by three
 
 
+def test_attention_sinks_are_sharded_too(team, model_of):
+    assert_same_step(team, model_of("gpt_oss"), random_groups(1), optimizer={"eps": 1e-3})
+
+
 def test_a_model_wide_enough_for_the_compiled_loops_is_sharded_too(team, wide_model):
     assert_same_step(team, wide_model, [group(*[(index, [turn([index] * 50, range(40))]) for index in range(3)])])
     assert team.describe().kernels["policy"].fallback is None
@@ -149,6 +153,21 @@ def test_a_sharded_adapter_is_saved_and_merged(team, family, model_of, tmp_path)
     team.rebuild(reference.trainer_arguments(model_of(family), lora={"adapter": str(tmp_path / "adapter")}))
     for found in (merged, team.on_each(lambda rank: rank.sender.logprobs(ids))[0]):
         assert found == pytest.approx(alone.sender.logprobs(ids), abs=1e-4)
+
+
+@pytest.mark.parametrize(("precision", "base"), [("bf16", "full"), ("fp32", "4bit")])
+def test_ranks_share_out_a_frozen_base_in_bf16_and_each_holds_one_in_4_bits(team, precision, base, tmp_path):
+    folder = tiny.save(tmp_path / "model", "gpt_oss", torch.bfloat16, hidden_size=64, intermediate_size=64)
+    lora = {"rank": 2, "experts": True, "base": base}
+    arguments = reference.trainer_arguments(folder, precision=precision, lora=lora, optimizer={"eps": 0.1})
+    alone = Inspected(*arguments)
+    team.rebuild(arguments)
+    for name, trainer in {"alone": alone, "sharded": team}.items():
+        trainer.step(build_batch(random_groups(3)), 0.1, 0.0)
+        trainer.export(tmp_path / name, None, "fp32")
+    assert relative_error(team.gradients(), alone.gradients()) < (1e-4 if precision == "fp32" else 0.1)
+    sharded, expected = (tiny.plain(tmp_path / name).state_dict() for name in ("sharded", "alone"))
+    torch.testing.assert_close(sharded, expected, rtol=0, atol=1e-4 if precision == "fp32" else 0.02)
 
 
 def test_a_rank_reads_only_its_share_of_a_mixture_of_experts(tmp_path):

@@ -36,7 +36,8 @@ class Place(NamedTuple):
         return getattr(self.module, self.attribute)
 
     def hold(self, matrix: nn.Parameter | Quantized) -> None:
-        delattr(self.module, self.attribute)
+        if isinstance(matrix, Quantized):  # only then, since ranks must have their parameters in one order
+            delattr(self.module, self.attribute)
         setattr(self.module, self.attribute, matrix)
 
 

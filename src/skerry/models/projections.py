@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skerry import private_apis
 from skerry.attention.interface import compute_dtype
 from skerry.kernels import quantized
 from skerry.kernels.quantized import Matrix, Quantized
@@ -78,6 +79,8 @@ class _Project(torch.autograd.Function):
         layers = _by_layer(saved[ctx.input_count : -len(grads)])
         low_ranks = saved[-len(grads) :]
         needs_grads = _by_layer(ctx.needs_input_grad[2 + ctx.input_count :])
+        if grads[0].is_cpu and not private_apis.cpu_has_native_bf16():  # emulated, these products take 20 times as long
+            grads = tuple(grad.float() for grad in grads)
         with torch.enable_grad():
             prepared = ctx.prepare(*inputs).to(grads[0].dtype)
         x = prepared.detach()
@@ -101,6 +104,6 @@ class _Project(torch.autograd.Function):
                 grad_low_rank = grad @ up.to(x.dtype)
                 grad_x.addmm_(grad_low_rank, down.to(x.dtype))
                 grad_down = grad_low_rank.T @ x
-                grad_up = grad.T @ low_rank
+                grad_up = grad.T @ low_rank.to(x.dtype)
             grad_parameters += [grad_weight, grad_bias, grad_down, grad_up]
         return None, None, *torch.autograd.grad(prepared, inputs, grad_x), *grad_parameters
