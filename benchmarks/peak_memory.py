@@ -90,7 +90,13 @@ def measure(name: str, case: Case, folder: Path) -> None:
     planned = skerry.plan(config, tokens=case.prompt_tokens + reply_tokens).estimate.total
     parameters = load_on_meta(ModelSpec(model)).num_parameters()
     each = (peak - FIRST_BYTES) / parameters
-    cells = [name, f"{parameters / 1e6:,.0f}M", f"{peak / 1e9:.2f}", f"{each:.2f}", f"{planned / 1e9:.2f}"]
+    cells = [
+        name,
+        f"{parameters / 1e6:,.0f}M",
+        f"{peak / 1e9:.2f}",
+        f"{each:.2f}" if parameters > 1e9 else "",
+        f"{planned / 1e9:.2f}",
+    ]
     print(f"| {' | '.join(cells)} | {planned / peak - 1:+.0%} |", flush=True)
 
 

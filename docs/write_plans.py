@@ -25,10 +25,15 @@ TOKENS = 4096
 
 
 def smallest_gpu(settings: dict[str, object]) -> str:
-    for gpus in (1, 2, 4, 8, 16):
-        for memory in USUAL_GPUS if gpus == 1 else (80,):
-            if skerry.plan(settings | {"trainer": {"processes": gpus}}, memory, gpus, TOKENS).fits:
-                return f"{gpus} x {memory}" if gpus > 1 else str(memory)
+    """One GPU that also samples, or else several that only train."""
+    least = skerry.plan(settings, gpu_memory=1, tokens=TOKENS).estimate.total / 2**30
+    for memory in USUAL_GPUS:
+        if least <= memory and skerry.plan(settings, memory, tokens=TOKENS).fits:
+            return str(memory)
+    servers = {"engine": {"backend": "vllm", "urls": ["http://localhost:8000"]}}
+    for gpus in (2, 4, 8, 16):
+        if skerry.plan(settings | servers | {"trainer": {"processes": gpus}}, 80, gpus, TOKENS).fits:
+            return f"{gpus} x 80"
     return "more"
 
 

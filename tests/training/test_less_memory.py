@@ -103,7 +103,7 @@ def test_plan_uses_more_gpus_or_shorter_sequences_and_says_when_nothing_helps(qw
     (way,) = skerry.plan(long, gpu_memory=16).ways
     assert way.settings["lora.base"] == "4bit"
     assert way.settings["rollout.max_context_tokens"] < 40_000
-    assert "no setting makes it" in str(skerry.plan(long, gpu_memory=4))
+    assert "no setting makes it" in str(skerry.plan(long, gpu_memory=4, tokens=600))
 
 
 @pytest.mark.parametrize(

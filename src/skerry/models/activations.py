@@ -77,7 +77,7 @@ class Activations:
         return total
 
     def _kept_by(self, decoder_layer: nn.Module) -> int:
-        """The bytes that one layer keeps for each token."""
+        """The bytes that one layer keeps for each token. The factors are fitted to what autograd saves."""
         modules = [
             module
             for name, module in decoder_layer.named_modules()
@@ -90,7 +90,7 @@ class Activations:
             outputs += self._experts_per_token * sum(widths)
 
         if self._is_fused and layer.can_fuse(decoder_layer):
-            kept = self._itemsize * outputs + 3 * FP32 * self._hidden
+            kept = int(1.3 * self._itemsize * outputs) + 4 * FP32 * self._hidden
         else:
             kept = 2 * self._itemsize * outputs + 6 * FP32 * self._hidden
         return kept + recurrent.activation_bytes(decoder_layer)

@@ -57,7 +57,7 @@ class Mixer(abc.ABC):
     @property
     def activation_size(self) -> int:
         """About the elements that it keeps for each token: copies of its channels, and a state for each chunk."""
-        copies = 9 if self._scan_state_size else 3
+        copies = 5 if self._scan_state_size else 3
         return copies * self._conv.out_channels + self._scan_state_size // 32
 
     @property

@@ -18,7 +18,8 @@ from skerry.training.optimizer import is_held_in_8_bits
 from skerry.training.packing import micro_batch_size
 
 # On a CPU: Python, torch, transformers and Numba. On a GPU: CUDA's context, and its libraries' workspaces.
-PROGRAM_BYTES = {"cpu": 5 * 10**8, "cuda": 10**9}
+PROGRAM_BYTES = {"cpu": 7 * 10**8, "cuda": 10**9}
+CPU_LORA_BYTES = 3 * 10**8  # peft, and the holes that its many small tensors leave in the heap
 LOGIT_COPIES = 3  # that sampling holds at once
 
 
@@ -55,6 +56,8 @@ def estimate(
     device = torch.device(spec.device).type
     step = _step(config, spec, prompt_tokens)
     parts = {"the program": PROGRAM_BYTES[device]} | _trainer_parts(config, policy)
+    if device == "cpu" and spec.lora:
+        parts["the program"] += CPU_LORA_BYTES
     if has_engine:
         parts["the engine's weights"] = _engine_weight_bytes(config, policy)
     free = max(0, device_bytes - sum(parts.values()))

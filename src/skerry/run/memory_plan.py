@@ -1,7 +1,8 @@
 """`skerry plan`: whether a job fits in a GPU's memory, and which settings would make it fit."""
 
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ GIB = 2**30  # a "24 GB" GPU has about 24 of these
 USUAL_PROMPT_TOKENS = 1024
 USUAL_RANK = 16
 LEAST_TOKENS = 512
+EASY_SHARE = 0.9  # of the memory
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -38,7 +40,12 @@ class MemoryPlan:
     hardware: str
     device_bytes: int
     estimate: Estimate  # with the settings as they are
-    ways: list[Way]  # if it does not fit. Those that change the training least come first
+    _find_ways: Callable[[], list[Way]]
+
+    @functools.cached_property
+    def ways(self) -> list[Way]:
+        """If it does not fit, the ways to make it. Those that change the training least come first."""
+        return [] if self.fits else self._find_ways()
 
     @property
     def fits(self) -> bool:
@@ -95,15 +102,16 @@ class Planner:
 
     def plan(self) -> MemoryPlan:
         estimate = self._estimate({})
-        ways = [] if estimate.total <= self._device_bytes else self._ways(estimate.longest)
-        return MemoryPlan(self._config.model, self._hardware, self._device_bytes, estimate, ways)
+        find_ways = functools.partial(self._ways, estimate.longest)
+        return MemoryPlan(self._config.model, self._hardware, self._device_bytes, estimate, find_ways)
 
     def _ways(self, longest: int) -> list[Way]:
-        """Each set of changes that fits and holds no other that does. If none does, the last with shorter sequences."""
+        """Each set of changes that fits, unless a part of it fits with ease. If none fits, shorter sequences too."""
         ways: list[Way] = []
-        candidates = list(self._candidates())
+        candidates = list({str(settings): settings for settings in self._candidates()}.values())
         for settings in candidates:
-            if not any(way.settings.items() <= settings.items() for way in ways):
+            easy = [way for way in ways if way.estimate.total <= EASY_SHARE * self._device_bytes]
+            if not any(way.settings.items() <= settings.items() for way in easy):
                 ways += self._if_it_fits(settings)
 
         tokens = 1 << (longest - 1).bit_length()

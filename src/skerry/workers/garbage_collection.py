@@ -1,5 +1,6 @@
 """Keeps Python's cycle collector from long searches that find nothing."""
 
+import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
@@ -25,3 +26,4 @@ def importing() -> Iterator[None]:
         yield
         if owns_process:  # a user's own objects might never be freed
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or Triton would list its objects as leaks when the process ends
