@@ -134,7 +134,7 @@ def plan(
     """
     for name, value in {"--gpu-memory": gpu_memory, "--gpus": gpus, "--tokens": tokens}.items():
         if value is not None and not 0 < value < math.inf:
-            raise UsageError(f"{name} must be above 0.")
+            raise UsageError(f"{name} must be a number above 0.")
     config = _load(config).for_training(supervised=False)
     check_model_folder(config.model)
     with garbage_collection.importing():

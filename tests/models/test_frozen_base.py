@@ -106,6 +106,17 @@ def test_the_engine_and_the_export_are_the_policy_through_a_resume(project, fami
         assert said["logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
+def test_an_adapter_gets_the_base_that_it_was_trained_on_unless_another_is_named(project, tmp_path):
+    project = changed(project, model=tiny.save(tmp_path / "model", **WIDE), data={"eval": project["data"]["train"]})
+    run = train(project, lora=FOUR_BIT, eval={"group_size": 8})
+
+    def score(**lora):
+        settings = changed(project, lora={"adapter": str(run / "adapter"), **lora}, eval={"group_size": 8})
+        return skerry.evaluate(settings)["eval/test"]
+
+    assert score() == column(run, "eval/test")[-1] != score(base="full")
+
+
 @pytest.mark.parametrize("lora", [None, {"rank": 4, "experts": True}], ids=["full", "lora"])
 def test_experts_compute_in_the_runs_precision(lora, model_of, monkeypatch):
     trainer = reference.trainer(model_of("qwen2_moe"), precision="bf16", lora=lora)

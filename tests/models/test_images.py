@@ -97,7 +97,7 @@ def test_the_engine_and_the_export_follow_a_tower_that_trains_through_a_resume(p
     before, after = (tiny.plain(path).model.visual.blocks[0].attn.qkv.weight for path in (folder, run / "model"))
     assert not before.equal(after)
     if lora:
-        with pytest.raises(skerry.UsageError, match=r"visual.*would be lost"):
+        with pytest.raises(skerry.UsageError, match=r"trainer\.train_vision has changed"):
             train(project, steps=4, trainer={"train_vision": False})
 
 

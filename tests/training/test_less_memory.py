@@ -106,10 +106,22 @@ def test_plan_uses_more_gpus_or_shorter_sequences_and_says_when_nothing_helps(qw
     assert "no setting makes it" in str(skerry.plan(long, gpu_memory=4, tokens=600))
 
 
+def test_plan_loses_no_way_to_more_gpus_and_counts_an_engine_that_has_its_own(qwen3_8b):
+    lora = changed(qwen3_8b, lora={"rank": 16})
+    assert {"lora.base": "4bit"} in [way.settings for way in skerry.plan(lora, gpu_memory=16, gpus=2).ways]
+    partitioned = skerry.plan(changed(lora, engine={"placement": "partitioned"}), gpu_memory=24)
+    assert partitioned.ways[0].settings == {"engine.placement": "colocated"}
+
+    served = skerry.plan(changed(lora, lora={"base": "4bit"}, engine={"backend": "vllm"}), gpu_memory=16, gpus=2)
+    assert served.estimate.total < served.device_bytes
+    assert not served.fits
+    assert "The engine needs at least" in str(served)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--gpu-memory 0", "--gpu-memory must be above 0"),
+        ("--gpu-memory 0", "--gpu-memory must be a number above 0"),
         ("--gpu-memory lots", "invalid float value"),
         ("--gpu-memory 24 --gpus 1 --trainer.processes 2", "but --gpus is 1"),
     ],

@@ -21,7 +21,8 @@ class LoraConfig(Section):
     """In a mixture of experts, also give each expert an adapter of this rank (peft's `target_parameters`)."""
     base: Literal["full", "4bit"] = "full"
     """How the frozen weights are held: "full" in the run's precision, or "4bit" in NF4 as in QLoRA, which needs the
-    extra `quantize`. Embeddings, the output head and a vision tower are never quantized."""
+    extra `quantize`. Embeddings, the output head and a vision tower are never quantized. For `adapter`, the default is
+    the base that it was trained on."""
     adapter: Location | None = None
     """The folder or hub id of a peft adapter to continue training. It brings its own rank, alpha and targets."""
 

@@ -14,11 +14,13 @@ A new model family of transformers usually needs no change in Skerry. If it does
 Add a tiny model of it to `FAMILIES` in tests/support/tiny.py, and the tests of every family cover it.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, ProcessorMixin
 
@@ -71,7 +73,9 @@ def build_model(spec: ModelSpec, lent: Matrices | None = None, *, on_meta: bool 
     if spec.vision is not None and not spec.trains_vision:
         _freeze_vision_tower(model)
     names = whole_model.names(model, spec.name) if spec.lora else None
-    adapter = lora.attach(model, spec, names) if spec.lora else None
+    is_only_shapes = on_meta and spec.lora and not spec.lora.adapter
+    with torch.device("meta") if is_only_shapes else contextlib.nullcontext():
+        adapter = lora.attach(model, spec, names) if spec.lora else None
     if spec.freeze_router:
         _freeze_routers(model, spec)
     if spec.is_frozen:

@@ -98,8 +98,8 @@ class FusedLayer:
         rows = skerry_attention.read_rows
         if self._is_last and rows is not None:
             # No later layer attends to the other tokens, and the head does not read them.
-            return x.index_copy(0, rows, self._after_attention(x[rows], mixed[rows]))[None]
-        return self._after_attention(x, mixed)[None]
+            return hidden_states.index_copy(1, rows, self._after_attention(x[rows], mixed[rows]))
+        return self._after_attention(x, mixed)
 
     def _attend(self, attention: Attention, angles: tuple[Tensor, Tensor], *projected: Tensor) -> Tensor:
         """Attention's output [tokens, heads, head_dim]."""
@@ -125,21 +125,18 @@ class FusedLayer:
         return query, key
 
     def _after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        """The layer's output [1, tokens, hidden]. It is no view of another tensor, which FSDP would warn of."""
         (attention_output,) = self._out(lambda heads: heads.flatten(1), attended)
-        x = _add_residual(x, attention_output)
+        x = attention_output.add_(x) if attention_output.dtype == x.dtype else x + attention_output
         gate, up = self._gate_up(self._norm, x, self._weight_of(self._layer.post_attention_layernorm))
         (mlp_output,) = self._down(self._rows.swiglu, gate, up)
-        return _add_residual(x, mlp_output)
+        return x[None] + mlp_output
 
     def _weight_of(self, norm: Norm) -> Tensor:
         return norm.weight if self._is_like_llama else 1 + norm.weight
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._rows.rms_norm(x.float(), weight, self._epsilon)
-
-
-def _add_residual(x: Tensor, change: Tensor) -> Tensor:
-    return change.add_(x) if change.dtype == x.dtype else x + change
 
 
 class Rotate(torch.autograd.Function):

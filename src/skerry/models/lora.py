@@ -17,7 +17,7 @@ from skerry.errors import UsageError, first_line, suggestion
 from skerry.kernels import quantized, torch_rows
 from skerry.kernels.quantized import Matrix
 from skerry.models import experts, recurrent, whole_model
-from skerry.models.loading import ModelSpec
+from skerry.models.loading import ModelSpec, find_file
 from skerry.models.routers import routers
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 ALL_LINEAR = "all-linear"  # peft's word for the default targets
 ADAPTER_NAME = "default"  # peft's name for a model's only adapter
 CHANGES_MORE = "changes more than linear layers and experts, such as {}"
+ON_4_BITS = "trained_on_a_4bit_base.txt"  # the file by which an adapter says so
 MAMBA_FAMILIES = ("nemotron_h", "falcon_h1")  # peft refuses to adapt the `out_proj` of their Mamba layers
 
 
@@ -115,6 +116,12 @@ def rank(config: LoraConfig) -> int:
         return config.rank or 0
     stored = _import_peft().LoraConfig.from_pretrained(config.adapter)
     return max([stored.r, *stored.rank_pattern.values()])
+
+
+def with_its_base(config: LoraConfig) -> LoraConfig:
+    """The settings with the base that a stored adapter was trained on, unless they name one."""
+    was_on_4_bits = config.adapter and "base" not in config.model_fields_set and find_file(config.adapter, ON_4_BITS)
+    return config.model_copy(update={"base": "4bit"}) if was_on_4_bits else config
 
 
 def save(adapter: PeftModel, tensors: dict[str, Tensor], folder: Path) -> None:

@@ -205,8 +205,9 @@ class Policy(nn.Module):
 
     def verify_forward(self) -> None:
         """Find out which fast paths give the model's own results in fp32, and switch to those."""
-        self._logit_transform = verify.find_logit_transform(self.model)
-        verify.try_sharing(self)
+        with verify.without_advice():
+            self._logit_transform = verify.find_logit_transform(self.model)
+            verify.try_sharing(self)
 
     def probe(self) -> Tensor:
         """The log-probs of a few short sequences, for the start-up check."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
@@ -57,6 +58,17 @@ def rope_switch(config: PretrainedConfig) -> int | None:
         if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
             return rope["original_max_position_embeddings"]
     return None
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """The check runs the model's own forward once, and transformers would advise installing kernels for that."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
 
 
 @torch.no_grad()

@@ -31,6 +31,8 @@ class Estimate:
     longest: int  # tokens
     micro_batch_tokens: int
     recomputes: bool  # whether activation checkpointing is on
+    least: int  # the total with the smallest micro-batch and cache. Those grow into the memory that is free
+    engine_alone: int  # the least that the engine needs on a device of its own
 
     @property
     def total(self) -> int:
@@ -71,11 +73,18 @@ def estimate(
     training = activations.bytes(tokens, recomputes)
 
     sampling = _sampling_bytes(config, policy, activations, step, free) if has_engine else 0
+    least_training = activations.bytes(step.longest, config.trainer.activation_checkpointing is not False)
+    least_sampling = _sampling_bytes(config, policy, activations, step, free=0)
+    needs = [least_training, least_sampling * has_engine]
+    least = sum(parts.values()) + (max(needs) if _is_colocated(config) else sum(needs))
+    engine_alone = PROGRAM_BYTES[device] + _engine_weight_bytes(config, policy) + least_sampling
+
     if _is_colocated(config):  # the two take turns
         parts["activations" if training > sampling else "the engine's cache"] = max(training, sampling)
     else:
         parts |= {"activations": training, "the engine's cache": sampling}
-    return Estimate({name: size for name, size in parts.items() if size}, step.longest, tokens, recomputes)
+    parts = {name: size for name, size in parts.items() if size}
+    return Estimate(parts, step.longest, tokens, recomputes, least, engine_alone)
 
 
 def _step(config: Config, spec: ModelSpec, prompt_tokens: int) -> _Step:
@@ -168,7 +177,8 @@ def _engine_weight_bytes(config: Config, policy: TrainableModel) -> int:
     is_beside_trainer = _is_colocated(config) and _ranks(config) == 1 and not config.trainer.offload
     if is_beside_trainer and (policy.spec.has_frozen_base or policy.spec.precision == "fp32"):
         return 0
-    return sum(_weight_bytes(replace(policy, spec=replace(policy.spec, is_frozen=True))))
+    lora = policy.spec.lora if config.engine.backend == "embedded" else None  # a server's base is not quantized
+    return sum(_weight_bytes(replace(policy, spec=replace(policy.spec, is_frozen=True, lora=lora))))
 
 
 def _sampling_bytes(config: Config, policy: TrainableModel, activations: Activations, step: _Step, free: int) -> int:

@@ -26,47 +26,54 @@ Settings = dict[str, Any]  # by dotted key
 
 
 class Way(NamedTuple):
-    """Settings with which the job fits."""
+    """Settings for the job, and what it then needs."""
 
     settings: Settings
     estimate: Estimate
+    engine_gpu_bytes: int  # on each GPU that the engine has to itself, if it has any
+
+    def fits_in(self, device_bytes: int) -> bool:
+        return max(self.estimate.total, self.engine_gpu_bytes) <= device_bytes
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     """What `skerry plan` finds. `str` gives its report."""
 
-    model: str
-    hardware: str
+    heading: str
     device_bytes: int
-    estimate: Estimate  # with the settings as they are
+    _as_given: Way
     _find_ways: Callable[[], list[Way]]
+
+    @property
+    def estimate(self) -> Estimate:
+        return self._as_given.estimate
+
+    @property
+    def fits(self) -> bool:
+        return self._as_given.fits_in(self.device_bytes)
 
     @functools.cached_property
     def ways(self) -> list[Way]:
         """If it does not fit, the ways to make it. Those that change the training least come first."""
         return [] if self.fits else self._find_ways()
 
-    @property
-    def fits(self) -> bool:
-        return self.estimate.total <= self.device_bytes
-
     def __str__(self) -> str:
         estimate = self.estimate
-        lines = [f"{self.model} on {self.hardware}, with sequences of up to {estimate.longest:,} tokens", ""]
+        lines = [self.heading, ""]
         lines += [f"  {name:<26}{size / GIB:>7.1f}" for name, size in estimate.parts.items()]
         lines += [f"  {'in all':<26}{estimate.total / GIB:>7.1f} GiB", ""]
+        if engine := self._as_given.engine_gpu_bytes:
+            lines += [f"The engine needs at least {engine / GIB:.1f} GiB on each GPU of its own.", ""]
         if self.fits:
             return "\n".join([*lines, f"It fits, {_how_it_trains(estimate)}."])
         if not self.ways:
             return "\n".join([*lines, "It does not fit, and no setting makes it. Take more GPUs or a smaller model."])
 
         lines.append("It does not fit. It would with any one of these:")
-        for settings, fitting in self.ways:
-            flags = " ".join(
-                f"--{key} {value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
-            )
-            lines += ["", f"  {flags}", f"      {fitting.total / GIB:.1f} GiB, {_how_it_trains(fitting)}"]
+        for way in self.ways:
+            flags = " ".join(f"--{key} {json.dumps(value).strip('"')}" for key, value in way.settings.items())
+            lines += ["", f"  {flags}", f"      {way.estimate.total / GIB:.1f} GiB, {_how_it_trains(way.estimate)}"]
         return "\n".join(lines)
 
 
@@ -101,39 +108,40 @@ class Planner:
         self._hardware = f"{self._gpus} GPU{'s' * (self._gpus > 1)} of {self._device_bytes / GIB:.0f} GiB"
 
     def plan(self) -> MemoryPlan:
-        estimate = self._estimate({})
-        find_ways = functools.partial(self._ways, estimate.longest)
-        return MemoryPlan(self._config.model, self._hardware, self._device_bytes, estimate, find_ways)
+        as_given = self._try({})
+        ranks, longest = self._config.trainer.processes, as_given.estimate.longest
+        heading = f"{self._config.model} on {self._hardware}, with sequences of up to {longest:,} tokens"
+        if self._device != "cpu" and self._gpus > 1:
+            heading += f"\nThe trainer has {ranks} of the GPUs (trainer.processes). On the first:"
+        if self._config.engine.urls:
+            heading += "\nThe servers in engine.urls are not counted."
+        return MemoryPlan(heading, self._device_bytes, as_given, functools.partial(self._ways, longest))
 
     def _ways(self, longest: int) -> list[Way]:
         """Each set of changes that fits, unless a part of it fits with ease. If none fits, shorter sequences too."""
         ways: list[Way] = []
         candidates = list({str(settings): settings for settings in self._candidates()}.values())
         for settings in candidates:
-            easy = [way for way in ways if way.estimate.total <= EASY_SHARE * self._device_bytes]
+            easy = [way for way in ways if way.estimate.least <= EASY_SHARE * self._device_bytes]
             if not any(way.settings.items() <= settings.items() for way in easy):
                 ways += self._if_it_fits(settings)
 
+        smallest = [settings for settings in candidates if settings.get("lora.base", self._config.lora.base) == "4bit"]
         tokens = 1 << (longest - 1).bit_length()
         while not ways and tokens > LEAST_TOKENS:
             tokens //= 2
-            ways += self._if_it_fits(candidates[-1] | {"rollout.max_context_tokens": tokens})
+            for settings in smallest:
+                ways = ways or self._if_it_fits(settings | {"rollout.max_context_tokens": tokens})
         return ways
 
     def _if_it_fits(self, settings: Settings) -> list[Way]:
-        estimate = self._estimate(settings)
-        return [Way(settings, estimate)] if estimate.total <= self._device_bytes else []
+        way = self._try(settings)
+        return [way] if way.fits_in(self._device_bytes) else []
 
     def _candidates(self) -> Iterator[Settings]:
-        """Changes to try, of which the last saves most."""
+        """Changes to try: each way to train, on each layout."""
         config = self._config
         free: Settings = {}  # these change next to nothing in what is learnt
-        if (
-            self._device != "cpu"
-            and config.trainer.processes < self._gpus
-            and self._has_engine(config.trainer.processes)
-        ):
-            free["trainer.processes"] = self._gpus
         if config.precision == "fp32" != self._best_precision:
             free["precision"] = self._best_precision
         if config.trainer.activation_checkpointing is False:
@@ -142,30 +150,44 @@ class Planner:
             free["trainer.micro_batch_tokens"] = min(config.trainer.micro_batch_tokens, 2048)
         if config.engine.cache_tokens:
             free["engine.cache_tokens"] = min(config.engine.cache_tokens, 8192)
-        yield free
 
+        methods: list[Settings] = [{}]
         if not config.lora.is_on:
-            yield free | {"optimizer.state": "8bit"}
-            if self._device != "cpu":
-                yield free | {"trainer.offload": True}
-            free = free | {"lora.rank": USUAL_RANK}
-            yield free
-        yield free | ({} if config.lora.base == "4bit" else {"lora.base": "4bit"})
+            methods += [{"optimizer.state": "8bit"}, {"trainer.offload": True}, {"lora.rank": USUAL_RANK}]
+        if config.lora.base != "4bit":
+            methods.append(methods[-1] | {"lora.base": "4bit"})
+        for method in methods:
+            if self._device != "cpu" or "trainer.offload" not in method:
+                yield from (free | layout | method for layout in self._layouts())
 
-    def _has_engine(self, ranks: int) -> bool:
-        """Whether the engine is on the first rank's device."""
+    def _layouts(self) -> Iterator[Settings]:
         engine = self._config.engine
-        is_colocated = engine.backend == "embedded" and engine.placement == "colocated"
-        return is_colocated or not (engine.urls or (self._device != "cpu" and self._gpus > ranks))
+        yield {}
+        shares_gpus = engine.backend == "embedded" and engine.placement == "colocated"
+        ranks = self._gpus if shares_gpus or engine.urls else self._gpus - (len(engine.gpus) or engine.replicas)
+        if self._device != "cpu" and ranks > self._config.trainer.processes:
+            yield {"trainer.processes": ranks}
+        if not shares_gpus and not engine.urls:
+            yield {"engine.placement": "colocated"} if engine.backend == "embedded" else {"engine.backend": "embedded"}
 
-    def _estimate(self, settings: Settings) -> Estimate:
+    def _has_engine(self, config: Config) -> bool:
+        """Whether the engine is on the first rank's device."""
+        engine = config.engine
+        is_colocated = engine.backend == "embedded" and engine.placement == "colocated"
+        return is_colocated or not (engine.urls or (self._device != "cpu" and self._gpus > config.trainer.processes))
+
+    def _try(self, settings: Settings) -> Way:
         config = _changed(self._config, settings)
         precision = self._best_precision if config.precision == "auto" else config.precision
         spec = policy_spec(config, self._model, config.trainer.train_vision, self._device, precision)
         tokens = min(self._tokens or USUAL_PROMPT_TOKENS + config.token_limit, spec.context_tokens)
         config = _changed(config, {"rollout.max_episode_tokens": min(config.token_limit, tokens)})
-        has_engine = self._has_engine(config.trainer.processes)
-        return memory.estimate(config, spec, tokens - config.token_limit, self._device_bytes, has_engine)
+        has_engine = self._has_engine(config)
+        estimate = memory.estimate(config, spec, tokens - config.token_limit, self._device_bytes, has_engine)
+        gpus_of_a_server = len(config.engine.gpus) // config.engine.replicas or 1
+        return Way(
+            settings, estimate, 0 if has_engine or config.engine.urls else estimate.engine_alone // gpus_of_a_server
+        )
 
 
 def _changed(config: Config, settings: Settings) -> Config:

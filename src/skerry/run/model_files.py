@@ -13,7 +13,7 @@ from skerry.chat.vocabulary import CheckedRenderer
 from skerry.config import Config
 from skerry.errors import BadMessages, UsageError
 from skerry.kernels.quantized import require_bitsandbytes
-from skerry.models import loading, quantized_files
+from skerry.models import loading, lora, quantized_files
 from skerry.models.loading import ModelSpec
 from skerry.records import derive_seed
 from skerry.training.chat_files import ChatFiles, read_original_files
@@ -22,6 +22,12 @@ from skerry.training.chat_files import ChatFiles, read_original_files
 def policy_spec(config: Config, model: PretrainedConfig, has_images: bool, device: str, precision: str) -> ModelSpec:
     """The spec of the model that a run trains. `model` is its config."""
     quantized_files.loading_arguments(model, f'model = "{config.model}"')  # to refuse it before any weights are fetched
+    method = quantized_files.method_of(model)
+    if method and config.engine.backend != "embedded":
+        raise UsageError(
+            f'engine.backend = "{config.engine.backend}" would serve the model in {method}, and could not take its '
+            'trained weights. Give a model that is not quantized, or take "embedded".'
+        )
     sees_images = loading.choose_vision(config.vision, has_images, config.model, model)
     if config.trainer.train_vision and not sees_images:
         raise UsageError(
@@ -33,15 +39,15 @@ def policy_spec(config: Config, model: PretrainedConfig, has_images: bool, devic
         precision=precision,
         max_context_tokens=loading.context_limit(model, config.rollout.max_context_tokens),
         vision=config.processor_kwargs if sees_images else None,
-        lora=config.lora if config.lora.is_on else None,
+        lora=lora.with_its_base(config.lora) if config.lora.is_on else None,
         seed=derive_seed(config.seed, "lora"),
         kernels=config.kernels,
         trains_vision=config.trainer.train_vision,
     )
 
 
-def _check_libraries(config: Config) -> None:
-    if config.lora.base == "4bit":
+def _check_libraries(config: Config, spec: ModelSpec) -> None:
+    if spec.is_4bit:
         require_bitsandbytes('lora.base = "4bit"')
     if config.optimizer.state == "8bit":
         require_bitsandbytes('optimizer.state = "8bit"')
@@ -56,7 +62,7 @@ class ModelFiles:
         precision = loading.choose_precision(config.precision, device)
         self.spec = policy_spec(config, self._config, has_images, device, precision)
         sees_images = self.spec.vision is not None
-        _check_libraries(config)
+        _check_libraries(config, self.spec)
 
         tokenizer = loading.load_tokenizer(config.model)
         self._processor = loading.load_processor(self.spec)

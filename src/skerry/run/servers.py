@@ -25,8 +25,8 @@ from skerry.engines.remote.server import Launch
 from skerry.engines.remote.sglang import Sglang
 from skerry.engines.remote.vllm import Vllm
 from skerry.errors import UsageError
-from skerry.models import lora, quantized_files
-from skerry.models.loading import DTYPES, ModelSpec, load_config
+from skerry.models import lora
+from skerry.models.loading import DTYPES, ModelSpec
 from skerry.records import derive_seed
 from skerry.run.engines import RunContext, spare_gpus
 from skerry.training.weight_sender import untrained_weights
@@ -137,11 +137,6 @@ def _check(config: Config, spec: ModelSpec) -> None:
         raise UsageError('engine.transfer = "adapter" needs lora.rank or lora.adapter.')
     if settings.transfer == "adapter" and spec.is_4bit:
         raise UsageError('engine.transfer = "adapter" would leave the servers another base than lora.base = "4bit".')
-    if method := quantized_files.method_of(load_config(spec.name)):
-        raise UsageError(
-            f'engine.backend = "{settings.backend}" would serve the model in {method}, and could not take its trained '
-            'weights. Give a model that is not quantized, or take "embedded".'
-        )
     if by_nccl and spec.device == "cpu":
         raise UsageError('engine.transfer = "nccl" needs GPUs.')
     needs_import = by_nccl or not (settings.urls or settings.python)

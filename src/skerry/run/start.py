@@ -114,8 +114,11 @@ def fixed_weights(config: Config) -> Fixed:
         "lora.rank": lora.rank,
         "lora.alpha": lora.alpha,
         "lora.targets": sorted(lora.targets),
+        "lora.experts": lora.experts,
         "lora.adapter": lora.adapter and model_digest(lora.adapter, "lora.adapter"),
     }
+    if lora.is_on:  # it decides which layers have an adapter
+        fixed["trainer.train_vision"] = config.trainer.train_vision
     if config.algorithm.estimator == "gae":  # a critic may be added or dropped, but not exchanged
         fixed["critic.model"] = config.critic.model and model_digest(config.critic.model, "critic.model")
     return fixed

@@ -66,6 +66,8 @@ def save_adapter(trainable: TrainableModel, folder: Path, ranks: Ranks = ALONE) 
     factors = {name: full_tensor(tensor).cpu() for name, tensor in weights if lora.is_factor(name)}
     if ranks.is_first:
         lora.save(trainable.adapter, factors, folder)
+        if trainable.spec.is_4bit:
+            (folder / lora.ON_4_BITS).write_text("Load the model in NF4, as bitsandbytes quantizes it.\n")
         if trainable.names:
             whole_model.rename_adapter_for_original(folder, trainable.names, trainable.spec.name)
 

@@ -47,14 +47,10 @@ class ResumableState:
             for name, (root, body) in self._trained.items()
             for parameter in _router_parameters(root, body) | _tower_parameters(root, body)
         }
-        advice = "Resume with the model and the adapter that it had."
         for key in sorted(state.keys() - stored):
             is_of_new_critic = key.startswith("critic.") and "critic" not in trained_before
             if not is_of_new_critic and key.partition("/")[0] not in may_be_new:
-                raise UsageError(f"{checkpoint} holds no {key}. {advice}")
-        for key in sorted(stored - state.keys()):
-            if key.startswith("policy.") and lora.is_factor(key) and "/" not in key:
-                raise UsageError(f"{checkpoint} holds {key}, which would be lost. {advice}")
+                raise UsageError(f"{checkpoint} holds no {key}. Resume with the model and the adapter that it had.")
 
 
 def _tower_parameters(root: nn.Module, body: Policy) -> set[str]:
