@@ -17,16 +17,16 @@ from unittest import mock
 from vllm.distributed.weight_transfer import clients, nccl_engine
 from skerry.models.loading import ModelSpec
 from skerry.models.policy import Policy
-from skerry.training.weight_sender import Outlet
+from skerry.training.weight_sender import WeightSender
 from skerry.training.distributed.ranks import ALONE
 
 posts, sums = [], {}
 clients.HTTPVLLMWeightSyncClient._post = lambda _, path, body=None: posts.append((path, body))
 nccl_engine.open_trainer_endpoint = mock.Mock()
 nccl_engine.packed_nccl_broadcast_producer = lambda iterator, **_: sums.update((n, t.sum().item()) for n, t in iterator)
-outlet = Outlet(Policy(ModelSpec(sys.argv[1])), ALONE)
+sender = WeightSender(Policy(ModelSpec(sys.argv[1])), ALONE)
 for _ in range(2):
-    outlet.send("http://127.0.0.1:1", "fp32", 2, False, 1.0)
+    sender.send("http://127.0.0.1:1", "fp32", 2, False, 1.0)
 print(json.dumps([posts, sums]))
 """
 
