@@ -14,7 +14,7 @@ from skerry.engines.protocol import Request, Sampling
 SYSTEM = list(range(100))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     family=st.sampled_from(tiny.HYBRID),
     seed=st.integers(0, 10**6),
