@@ -59,7 +59,7 @@ def test_every_other_example_is_valid(page):
         for words in commands(text) if language == "sh" else ():
             words, flags = cli._split_flags(words) if words[0] in cli.WITH_SETTINGS else (words, {})
             assert cli._parser().parse_args(words).command
-            assert flags.keys() <= settings.keys()
+            assert flags.keys() - set(cli.PLAN_OPTIONS if words[0] == "plan" else ()) <= settings.keys()
 
 
 @each_page

@@ -120,13 +120,14 @@ class LiveMemory(TorchDispatchMode):
 
 
 def test_memory_follows_the_chunk_size_in_both_passes(monkeypatch):
-    monkeypatch.setattr(head, "KEPT_LOGITS", 2**22)
-    layer, hidden = torch.nn.Linear(8, 150_000, bias=False), torch.randn(8000, 8, requires_grad=True)
-    rows, targets = torch.arange(8000), torch.randint(150_000, (8000,))
+    monkeypatch.setattr(head, "KEPT_LOGITS", 2**21)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 2**20)
+    layer, hidden = torch.nn.Linear(8, 150_000, bias=False), torch.randn(4000, 8, requires_grad=True)
+    rows, targets = torch.arange(4000), torch.randint(150_000, (4000,))
     with LiveMemory() as memory:
         logprobs, _ = head.chunked_logprobs(hidden, layer, head.LogitTransform(), 1.0, rows, targets)
         logprobs.sum().backward()
-    assert memory.peak < 4 * 8000 * 150_000 / 30
+    assert memory.peak < 4 * 4000 * 150_000 / 30
     few = hidden.detach()[:5].requires_grad_()
     layer(few).log_softmax(-1)[range(5), targets[:5]].sum().backward()
     torch.testing.assert_close(hidden.grad[:5], few.grad, rtol=1e-4, atol=1e-5)
