@@ -57,6 +57,11 @@ class EngineConfig(Section):
 
     _accept_single_value = field_validator("urls", "gpus", "args", mode="before")(as_list)
 
+    @property
+    def is_colocated(self) -> bool:
+        """Whether it is the embedded engine, and takes turns with the trainer on its device."""
+        return self.backend == "embedded" and self.placement == "colocated"
+
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:
         for name in type(self).model_fields:

@@ -76,10 +76,10 @@ def estimate(
     least_training = activations.bytes(step.longest, config.trainer.activation_checkpointing is not False)
     least_sampling = _sampling_bytes(config, policy, activations, step, free=0)
     needs = [least_training, least_sampling * has_engine]
-    least = sum(parts.values()) + (max(needs) if _is_colocated(config) else sum(needs))
+    least = sum(parts.values()) + (max(needs) if config.engine.is_colocated else sum(needs))
     engine_alone = PROGRAM_BYTES[device] + _engine_weight_bytes(config, policy) + least_sampling
 
-    if _is_colocated(config):  # the two take turns
+    if config.engine.is_colocated:  # the two take turns
         parts["activations" if training > sampling else "the engine's cache"] = max(training, sampling)
     else:
         parts |= {"activations": training, "the engine's cache": sampling}
@@ -97,10 +97,6 @@ def _step(config: Config, spec: ModelSpec, prompt_tokens: int) -> _Step:
 
 def _ranks(config: Config) -> int:
     return torchrun_ranks() or config.trainer.processes
-
-
-def _is_colocated(config: Config) -> bool:
-    return config.engine.backend == "embedded" and config.engine.placement == "colocated"
 
 
 def _trainer_parts(config: Config, policy: TrainableModel) -> dict[str, int]:
@@ -174,7 +170,7 @@ def _gathered_bytes(policy: TrainableModel) -> int:
 
 def _engine_weight_bytes(config: Config, policy: TrainableModel) -> int:
     """Nothing if it shares the trainer's."""
-    is_beside_trainer = _is_colocated(config) and _ranks(config) == 1 and not config.trainer.offload
+    is_beside_trainer = config.engine.is_colocated and _ranks(config) == 1 and not config.trainer.offload
     if is_beside_trainer and (policy.spec.has_frozen_base or policy.spec.precision == "fp32"):
         return 0
     lora = policy.spec.lora if config.engine.backend == "embedded" else None  # a server's base is not quantized

@@ -163,18 +163,17 @@ class Planner:
     def _layouts(self) -> Iterator[Settings]:
         engine = self._config.engine
         yield {}
-        shares_gpus = engine.backend == "embedded" and engine.placement == "colocated"
-        ranks = self._gpus if shares_gpus or engine.urls else self._gpus - (len(engine.gpus) or engine.replicas)
+        ranks = self._gpus if engine.is_colocated or engine.urls else self._gpus - (len(engine.gpus) or engine.replicas)
         if self._device != "cpu" and ranks > self._config.trainer.processes:
             yield {"trainer.processes": ranks}
-        if not shares_gpus and not engine.urls:
+        if not engine.is_colocated and not engine.urls:
             yield {"engine.placement": "colocated"} if engine.backend == "embedded" else {"engine.backend": "embedded"}
 
     def _has_engine(self, config: Config) -> bool:
         """Whether the engine is on the first rank's device."""
         engine = config.engine
-        is_colocated = engine.backend == "embedded" and engine.placement == "colocated"
-        return is_colocated or not (engine.urls or (self._device != "cpu" and self._gpus > config.trainer.processes))
+        has_spare_gpu = self._device != "cpu" and self._gpus > config.trainer.processes
+        return engine.is_colocated or not (engine.urls or has_spare_gpu)
 
     def _try(self, settings: Settings) -> Way:
         config = _changed(self._config, settings)

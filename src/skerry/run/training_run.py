@@ -128,7 +128,7 @@ class TrainingRun:
         checkpoint = self._folder.checkpoint.folder if self._folder.checkpoint else None
         runner = self._episodes if isinstance(self._episodes, RolloutRunner) else None
         # A colocated engine is built on the trainer's weights. Any other claims its cores or its GPUs first.
-        is_colocated = config.engine.backend == "embedded" and config.engine.placement == "colocated"
+        is_colocated = config.engine.is_colocated
         if runner:
             await runner.start_agents(context)
         if runner and not is_colocated:
